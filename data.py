@@ -1,0 +1,170 @@
+"""Sec. A: clips, augmentation and batches. As a command, it checks a data set before any training.
+
+    python data.py --data DIR           decode every clip, and report each problem by file and row
+    python data.py --data DIR --list    split, name, frames and text of each clip
+
+A worker only decodes and resizes. The frames go to the device as uint8, and one warp there does the rest.
+"""
+
+import math
+import statistics
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from support import ranks, video
+from support.cli import Argv, UserError, command, first_line, parse, progress, say
+from support.datasets import Clip, DataOptions, Dataset, repeats
+from support.descriptions import Descriptions
+from support.workers import default_workers, in_workers
+
+MAX_FRAMES = 500  # in training; the longest PHOENIX14T clip has 475
+PIECE = {"cpu": 8, "cuda": 128}  # frames at a time in translation; a CPU is fastest on what fits its cache
+
+
+def thin(T: int) -> list[int]:
+    """The frames of a clip that training uses: all of them, or MAX_FRAMES at even intervals."""
+    return np.linspace(0, T - 1, min(T, MAX_FRAMES)).round().astype(int).tolist()
+
+
+def resize(frame: np.ndarray, size: int) -> Tensor:
+    """(height, width, 3) -> (3, 256, 256) for a crop of 224: bicubic, as Pillow does it, and the aspect ignored."""
+    side = round(size * 256 / 224)
+    return F.interpolate(torch.from_numpy(frame)[None].permute(0, 3, 1, 2), side, mode="bicubic", antialias=True)[0]
+
+
+def center_crop(frames: Tensor, size: int) -> Tensor:
+    edge = (frames.shape[-1] - size) // 2
+    return frames[..., edge : edge + size, edge : edge + size]
+
+
+def augment(frames: Tensor, source: tuple[int, int], size: int, rng: np.random.Generator) -> Tensor:
+    """Draw one rotation, shift and crop for the whole clip. There is no flip, because handedness matters."""
+    angle = rng.uniform(-30, 30) if rng.random() < 0.5 else 0.0
+    dx, dy = rng.integers(-10, 11, 2) if rng.random() < 0.5 else (0, 0)
+    left, top = rng.integers(0, frames.shape[-1] - size + 1, 2)
+    return warp(frames, source, angle, (int(dx), int(dy)), (int(left), int(top)), size)
+
+
+def warp(
+    frames: Tensor, source: tuple[int, int], angle: float, shift: tuple[int, int], corner: tuple[int, int], size: int
+) -> Tensor:
+    """Rotate, shift and crop in one pass, filling with black: uint8 (T, 3, 256, 256) -> (T, 3, S, S).
+
+    The angle and the shift apply to the frame as it was recorded, whose height and width are `source`.
+    """
+    (h, w), (dx, dy), (left, top) = source, shift, corner
+    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    # Where each output pixel comes from, with both axes running from -1 to 1: undo the shift, then the rotation.
+    rotation = torch.tensor([[cos, -sin * h / w], [sin * w / h, cos]])
+    theta = torch.cat([rotation, rotation @ torch.tensor([[-2 * dx / w], [-2 * dy / h]])], dim=1)
+    grid = F.affine_grid(theta[None].to(frames.device, non_blocking=True), [1, *frames.shape[1:]], align_corners=False)
+    grid = grid[:, top : top + size, left : left + size].expand(len(frames), -1, -1, -1)
+    return F.grid_sample(frames.float(), grid, align_corners=False).round_().to(torch.uint8)
+
+
+class Batch(NamedTuple):
+    frames: Tensor  # uint8 (N, 3, S, S): the clips end to end
+    lengths: list[int]  # each clip's T
+    texts: list[str]  # the spoken sentences SL
+    D: Tensor | None  # (N, C̄), the description features
+
+
+class Loader:
+    """Turns clips into batches on the device."""
+
+    def __init__(self, size: int, descriptions: Descriptions | None = None, workers: int | None = None) -> None:
+        self.size, self.descriptions = size, descriptions
+        self.workers = default_workers() if workers is None else workers
+        self.device = ranks.device()
+
+    def batches(self, clips: Sequence[Clip], batch_size: int, seeds: Sequence[Any] | None = None) -> Iterator[Batch]:
+        """The clips in the order given. With a seed for each they are augmented, and without, cropped at the centre."""
+        loaded = self.load(clips, whole=False)
+        for start in range(0, len(clips), batch_size):
+            videos, features = [], []
+            for i, frames, source, D in islice(loaded, batch_size):
+                rng = np.random.default_rng(seeds[i]) if seeds else None
+                videos.append(augment(frames, source, self.size, rng) if rng else center_crop(frames, self.size))
+                features.append(D)
+            texts = [clip.text for clip in clips[start : start + batch_size]]
+            D = torch.cat(features) if self.descriptions else None
+            yield Batch(torch.cat(videos), [len(frames) for frames in videos], texts, D)
+
+    def pieces(self, clips: Sequence[Clip]) -> Iterator[tuple[int, Tensor, Tensor | None]]:
+        """For translation: every frame, a few at a time, as (index of the clip, frames, D). Clips may interleave."""
+        for i, frames, _, D in self.load(clips, whole=True):
+            yield i, center_crop(frames, self.size), D
+
+    def load(self, clips: Sequence[Clip], whole: bool) -> Iterator[tuple[int, Tensor, tuple[int, int], Any]]:
+        for i, (frames, source, D) in in_workers(partial(self.read, whole=whole), clips, self.workers):
+            D = None if D is None else D.to(self.device, non_blocking=True)
+            yield i, frames.to(self.device, non_blocking=True), source, D
+
+    def read(self, clip: Clip, whole: bool) -> Iterator[tuple[Tensor, tuple[int, ...], Tensor | None]]:
+        """A worker's part: decode and resize. The whole clip comes in pieces, and a thinned one all at once."""
+        used = list(range(clip.frames)) if whole else thin(clip.frames)
+        piece = PIECE[self.device.type] if whole else MAX_FRAMES
+        D = torch.from_numpy(self.descriptions.features(clip)[used]) if self.descriptions else None
+        frames = []
+        for n, frame in enumerate(video.read_frames(clip.path, clip.frames, used), 1):
+            frames.append(resize(frame, self.size))
+            if len(frames) == piece or n == len(used):
+                yield torch.stack(frames), frame.shape[:2], None if D is None else D[n - len(frames) : n]
+                frames = []
+
+
+def unreadable(clips: list[Clip]) -> Iterable[str]:
+    def decode(clip: Clip) -> str:
+        try:
+            for _ in video.read_frames(clip.path, clip.frames):
+                pass
+        except (UserError, OSError) as error:
+            return f"{clip.where}: {first_line(error)}"
+        return ""
+
+    with ThreadPoolExecutor() as pool:
+        yield from filter(None, progress(pool.map(decode, clips), "decoding", total=len(clips), unit="clip"))
+
+
+@dataclass
+class Options(DataOptions):
+    list: Annotated[bool, "print split, name, frames and text of each clip, without decoding"] = False
+    quick: Annotated[bool, "check without decoding, which finds all but damage inside a file"] = False
+
+
+@command
+def main(argv: Argv) -> None:
+    args = parse(Options, argv, __doc__)
+    dataset = Dataset(args)
+    say(f"{dataset.top}: {dataset.layout}")
+    clips = []
+    for split in dataset.splits:
+        clips += (rows := dataset.checked(split))
+        T = [clip.frames for clip in rows if clip.frames]
+        lengths = f", {sum(T):,} frames ({min(T)} to {max(T)} a clip, median {statistics.median(T):g})" if T else ""
+        (say if args.list else print)(f"{split}: {len(rows):,} clips{lengths}")
+    if args.list:
+        print("".join(f"{clip.split}\t{clip.name}\t{clip.frames}\t{clip.text}\n" for clip in clips), end="")
+    report = say if args.list else print
+    problems = [clip.problem for clip in clips if clip.problem] + repeats(clips)
+    for line in dataset.notes + problems:
+        report(line)
+    for line in unreadable([] if args.list or args.quick else [clip for clip in clips if not clip.problem]):
+        problems.append(line)
+        report(line)
+    if problems:
+        raise UserError(f"the data set has {len(problems):,} problem{'s' * (len(problems) > 1)}.")
+    say("No problems found.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""Sec. 5.1: BLEU-1 to BLEU-4 and ROUGE-L, in the paper's convention.
+
+    python evaluate.py                                       translate the test split, score it, write the report
+    python evaluate.py --hyp FILE --ref FILE --lang de       score two text files, a sentence a line
+    python evaluate.py --compare runs/other/eval/test.txt    also test the difference from another system
+
+The references are the annotation's own text. Each score comes with a bootstrap 95% interval.
+"""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from sacrebleu.metrics import BLEU
+
+from support import bootstrap, files
+from support.cli import LEADER, Argv, UserError, command, parse, say
+from support.datasets import DataOptions, Dataset
+from support.sentences import Sentences, paired_with, read_hypotheses_and_references
+
+METRICS = {"bleu1": "BLEU-1", "bleu2": "BLEU-2", "bleu3": "BLEU-3", "bleu4": "BLEU-4", "rouge_l": "ROUGE-L"}
+BETA = 1.2  # of ROUGE-L's F-measure. The paper says F1, and its numbers come from this.
+MAX_WORDS = 5000  # in a sentence
+
+
+def by_character(lang: str) -> bool:
+    """Chinese, and Japanese with it, has no spaces between words."""
+    return re.split("[-_]", lang.lower())[0] in ("zh", "zho", "cmn", "yue", "chinese", "ja", "jpn")
+
+
+def words(sentence: str, lang: str) -> list[str]:
+    """NFKC first: mBART's tokenizer turns ，？！ into ASCII, so the reference must be treated alike."""
+    parts = unicodedata.normalize("NFKC", sentence).split()
+    return list("".join(parts)) if by_character(lang) else parts
+
+
+def rouge_l(hypothesis: list[str], reference: list[str]) -> float:
+    """The F-measure of the longest common subsequence, for one sentence."""
+    row = [0] * (len(reference) + 1)
+    for word in hypothesis:
+        above, row = row, [0]
+        for j, other in enumerate(reference):
+            row.append(above[j] + 1 if word == other else max(above[j + 1], row[j]))
+    if not row[-1]:
+        return 0.0
+    precision, recall = row[-1] / len(hypothesis), row[-1] / len(reference)
+    return (1 + BETA**2) * precision * recall / (recall + BETA**2 * precision)
+
+
+def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], lang: str) -> np.ndarray:
+    """For each sentence: its matching 1- to 4-grams, all its 1- to 4-grams, both lengths, its ROUGE-L, and a 1."""
+    bleu, rows = BLEU(tokenize=tokenizer(lang), effective_order=True), []  # that option does not affect the counts
+    for hypothesis, reference in zip(hypotheses, references, strict=True):
+        hyp, ref = words(hypothesis, lang), words(reference, lang)
+        if max(len(hyp), len(ref)) > MAX_WORDS:
+            raise UserError(f"sentence {len(rows) + 1} has over {MAX_WORDS} words; put one sentence on each line.")
+        found = bleu.sentence_score(" ".join(hyp), [" ".join(ref)])
+        rows.append([*found.counts, *found.totals, found.sys_len, found.ref_len, rouge_l(hyp, ref), 1])
+    return np.array(rows)
+
+
+def metrics(total: np.ndarray) -> dict[str, float]:
+    """The scores of a corpus, from the sum of its sentences' counts. BLEU-n is corpus BLEU of order n."""
+    counts = total.round().astype(int).tolist()
+    bleu = {
+        f"bleu{n}": BLEU.compute_bleu(counts[:n], counts[4 : 4 + n], *counts[8:10], "exp", max_ngram_order=n).score
+        for n in (1, 2, 3, 4)
+    }
+    return bleu | {"rouge_l": float(100 * total[10] / total[11])}
+
+
+def score(hypotheses: Sequence[str], references: Sequence[str], lang: str) -> dict[str, float]:
+    return metrics(sentence_counts(hypotheses, references, lang).sum(0))
+
+
+def tokenizer(lang: str) -> str:
+    return "char" if by_character(lang) else "13a"
+
+
+def with_period(sentences: Sequence[str]) -> list[str]:
+    """SignJoey's convention. A system that writes the " ." itself is left alone, even where it forgot one."""
+    if sum(sentence.endswith(" .") for sentence in sentences) > len(sentences) / 2:
+        return list(sentences)
+    return [f"{sentence} ." if sentence and not sentence.endswith(" .") else sentence for sentence in sentences]
+
+
+def results(hypotheses: list[str], references: list[str], lang: str, period: bool, other: list[str] | None) -> dict:
+    """The scores with all that is needed to publish them. `other` is a second system's hypotheses."""
+    text = "".join("".join(references).split())
+    if not by_character(lang) and len(re.findall("[\u4e00-\u9fff]", text)) > len(text) / 2:
+        raise UserError(f"the references are Chinese, which is scored by character; give --lang zh, not {lang}.")
+    prepare = with_period if period else list
+    counts = sentence_counts(prepare(hypotheses), prepare(references), lang)
+    signature = BLEU(tokenize=tokenizer(lang), references=[[""]]).get_signature()
+    unit, stop = "characters" if by_character(lang) else "words", '" ." appended' if period else "text as annotated"
+    found = metrics(counts.sum(0)) | {
+        "intervals": bootstrap.intervals(counts, metrics),
+        "sentences": len(references),
+        "lang": lang,
+        "signature": str(signature),
+        "convention": f"{stop}, NFKC, by {unit}; ROUGE-L is the mean F-measure with beta {BETA}",
+    }
+    if other is not None:
+        found["comparison"] = bootstrap.compare(
+            counts, sentence_counts(prepare(other), prepare(references), lang), metrics
+        )
+    return found
+
+
+def summary(found: dict[str, Any]) -> str:
+    lines = []
+    for key, name in METRICS.items():
+        low, high = found["intervals"][key]
+        lines.append(f"{name:8}{found[key]:6.2f}   95% interval {low:6.2f} to {high:6.2f}")
+        if versus := found.get("comparison", {}).get(key):
+            lines[-1] += (
+                f"   other {versus['other']:6.2f}, difference {versus['difference']:+.2f}, p = {versus['p']:.3f}"
+            )
+    skipped = f", {len(found['skipped'])} more left out" if found.get("skipped") else ""
+    return "\n".join([*lines, f"{found['sentences']} sentences{skipped}; {found['convention']}", found["signature"]])
+
+
+@dataclass
+class Options(DataOptions):
+    split: Annotated[Literal["train", "dev", "test"], "the clips to translate"] = "test"
+    checkpoint: Annotated[str | None, "ours or the authors' (default: OUT/finetune/best.safetensors)"] = None
+    lm: Annotated[str | None, "the language model, if it has moved or the checkpoint is the authors'"] = None
+    descriptions_from: Annotated[str | None, "folder of the descriptions, if they are not the run's own"] = None
+    max_new_tokens: Annotated[int, "the longest translation"] = 150
+    beams: Annotated[int, "of the search"] = 8
+    batch_size: Annotated[int, "clips decoded together on a rank"] = 32
+    augmentation: Annotated[bool, "show a clip before and after augmentation in the report"] = False
+    hyp: Annotated[str | None, "score this file of translations, and run no model"] = None
+    ref: Annotated[str | None, "the references for --hyp: a text file, or an annotation table"] = None
+    compare: Annotated[str | None, "another system's translations, for a paired bootstrap test"] = None
+    period: Annotated[bool, 'append " ." to each sentence, as SignJoey and many later papers do'] = False
+    json: Annotated[bool, "print the results as JSON"] = False
+
+
+def evaluate_files(args: Options) -> dict[str, Any]:
+    if not (args.hyp and args.ref and args.lang):
+        raise UserError("scoring files takes all three of --hyp, --ref and --lang.")
+    hypotheses, references = read_hypotheses_and_references(Path(args.hyp), Path(args.ref))
+    other = paired_with(references, Path(args.compare)) if args.compare else None
+    return results(hypotheses, references.texts, args.lang, args.period, other)
+
+
+def evaluate_split(args: Options) -> dict[str, Any]:
+    # Imported here because PyTorch takes seconds to load, and scoring two files does without it.
+    from data import Loader
+    from support import ranks, report
+    from support.checkpoint import DATA, Checkpoint
+    from support.descriptions import open_descriptions
+    from translate import Translator
+
+    device = ranks.start()
+    saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
+    saved.hand_down(args, DATA)
+    dataset = Dataset(args)
+    clips, lang = dataset.clips(args.split, scored=True), dataset.lang
+    references = Sentences([clip.text for clip in clips], [clip.name for clip in clips], f"the {args.split} split")
+    other = paired_with(references, Path(args.compare)) if args.compare else None
+    say(f"Translating {len(clips)} {args.split} clips of {args.data} with {saved.path}.")
+    model, tokens = saved.network(device, lm=args.lm, lang=lang)
+    needs_descriptions = model.config.descriptions and not model.config.mapper  # Table 3, rows 2 and 4
+    descriptions = open_descriptions(args.out, args.descriptions_from, clips) if needs_descriptions else None
+    translator = Translator(model, tokens, args.max_new_tokens, args.beams, args.batch_size)
+    translations = translator.split(clips, Loader(model.config.image_size, descriptions))
+    hypotheses = [translation.text for translation in translations]
+
+    found = results(hypotheses, references.texts, lang, args.period, other)
+    found |= {"split": args.split, "skipped": [clip.name for clip in dataset.skipped], "checkpoint": str(saved.path)}
+    found |= {"beams": args.beams, "max_new_tokens": args.max_new_tokens}
+    if LEADER:
+        stem = Path(args.out, "eval", args.split)
+        with files.lock(stem.parent):
+            for suffix, texts in ((".txt", hypotheses), (".ref.txt", references.texts)):
+                files.write(
+                    stem.with_suffix(suffix), "".join(f"{c.name}\t{t}\n" for c, t in zip(clips, texts, strict=True))
+                )
+            files.write(stem.with_suffix(".json"), json.dumps(found, indent=2) + "\n")
+            files.write(stem.with_suffix(".html"), report.page(found, clips, translations, translator, args))
+        say(f"Wrote {stem}.json, the translations in {stem}.txt and the report {stem}.html.")
+    return found
+
+
+@command
+def main(argv: Argv) -> None:
+    args = parse(Options, argv, __doc__)
+    found = evaluate_files(args) if args.hyp or args.ref else evaluate_split(args)
+    if LEADER:
+        print(json.dumps(found) if args.json else summary(found))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+"""Stage 1, multimodal-language pre-training: Algorithm F.1 and Eqs. (2), (5) and (6).
+
+    torchrun --nproc_per_node 4 pretrain.py     the paper's run
+    python pretrain.py --data DIR --lang en     your own data, on one GPU or a CPU
+
+Run the same command again to resume. The shape letters are defined in model.py.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from data import Batch
+from model import MMSLT, average, freeze
+from support import ranks
+from support.cli import Argv, UserError, command, parse
+from support.language import Tokenizer
+from support.optimizer import adamw
+from support.run import Run, RunOptions
+
+
+@dataclass
+class Options(RunOptions):
+    epochs: Annotated[int, "passes over the training clips"] = 80
+    batch_size: Annotated[int, "B of Eq. (5), over all ranks together"] = 16
+    lr: Annotated[float, "the learning rate that the cosine starts from"] = 1e-4
+    weight_decay: Annotated[float, "of AdamW"] = 0.2
+    lam: Annotated[float, "λ of Eq. (6) (Fig. C.1)"] = 0.1
+    align: Annotated[Literal["encoder", "adapter", "none"], "align M, SE (Table C.5) or nothing (Table 3)"] = "encoder"
+    dm_loss: Annotated[Literal["l2", "kl"], "the mapper's loss (Table C.7)"] = "l2"
+
+
+def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "l2") -> Tensor:
+    """Eq. (2) for each clip, (B,): the mean over its frames of ‖D̂ - D‖². L_DM is the mean of these."""
+    if kind == "kl":  # Table C.7: KL(softmax D ‖ softmax D̂), times C̄ to be on the scale of a sum over C̄ squares
+        distance = D.shape[1] * (D.softmax(1) * (D.log_softmax(1) - D_hat.float().log_softmax(1))).sum(1)
+    else:
+        distance = (D_hat.float() - D).square().sum(1)  # (N,)
+    return torch.stack([clip.mean() for clip in distance.split(lengths)])
+
+
+def similarity(M: Tensor, L: Tensor) -> Tensor:
+    """sim(M̃_j, L̃_k), the cosine, for each clip j and sentence k: (B, B)."""
+    return F.normalize(M, dim=1) @ F.normalize(L, dim=1).T
+
+
+def alignment_loss(M: Tensor, L: Tensor, tau: Tensor) -> Tensor:
+    """Eq. (5): each clip must pick its sentence from the batch, and each sentence its clip. M̃ and L̃ are (B, C')."""
+    logits = similarity(M, L) / tau
+    own = torch.arange(len(logits), device=logits.device)
+    return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+
+
+def mmlp_loss(M: Tensor, L: Tensor, errors: Tensor, model: MMSLT, args: Options) -> dict[str, Tensor]:
+    """Eq. (6) and its two terms, from the M̃, L̃ and Eq. (2) of every clip in the batch."""
+    tau = model.log_tau.exp().clamp(min=0.01)
+    loss_align = alignment_loss(M, L, tau) if args.align != "none" else M.new_zeros(())  # Eq. (5)
+    loss_dm = errors.mean()  # Eq. (2)
+    # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1 is tuned to that.
+    loss = loss_align + args.lam * loss_dm / args.description_width  # Eq. (6)
+    return {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}
+
+
+def forward(net: nn.Module, model: MMSLT, tokenizer: Tokenizer, batch: Batch, args: Options) -> list[Tensor]:
+    """F.1 lines 6-8. Returns M̃, L̃ and Eq. (2) for each clip. `net` is `model`, inside DDP under torchrun."""
+    # fmt: off
+    D = batch.D                                                        # (N, C̄)   line 6, stored by describe.py
+    out = net(batch.frames, batch.lengths, D)                          #          lines 6-8: V, D̂, SE, M
+    M = average(out.SE if args.align == "adapter" else out.M, out.mask)  # (B, C')  line 8
+    L = model.psi_te([tokenizer.encode(text) for text in batch.texts])  # (B, C')  line 8
+    # fmt: on
+    if model.psi_dm is None or D is None:  # an ablation without the mapper has no Eq. (2)
+        return [M, L, M.new_zeros(len(M))]
+    return [M, L, description_loss(out.D_hat, D, batch.lengths, args.dm_loss)]
+
+
+def pretrain(run: Run, args: Options) -> None:
+    """Algorithm F.1. Its input, line 1, is `run.train`."""
+    model, tokenizer = run.network()  # F.1 lines 2-3
+    freeze(model.psi_dec)  # it has no part in this stage
+    if args.align != "encoder":  # what no loss reaches must be frozen, or DDP waits for its gradient
+        freeze(model.psi_enc, *([model.psi_ma, model.log_tau] if args.align == "none" else []))
+    net = run.start(adamw(model, args.lr, args.weight_decay))
+
+    # fmt: off
+    for epoch in run.epochs():                                         # F.1 line 4
+        for batch in run.batches(epoch):                               # F.1 line 5
+            with run.autocast():
+                mine = forward(net, model, tokenizer, batch, args)     # F.1 lines 6-8
+            M, L, errors = (ranks.gather(x) for x in mine)             # all B clips, from every rank
+            losses = mmlp_loss(M, L, errors, model, args)              # Eqs. (2), (5), (6)
+            run.update(**losses)                                       # F.1 lines 9-10: L_DM ends at ψ_dm
+        with run.evaluating():
+            loss = dev_loss(run, model, tokenizer, args)
+        run.end_epoch(dev_loss=loss)                                   # F.1 line 13: keeps the best epoch
+    # fmt: on
+
+
+def dev_loss(run: Run, model: MMSLT, tokenizer: Tokenizer, args: Options) -> float:
+    """Eq. (6) on the dev split, in batches of about B that are the same for any number of ranks."""
+    rows = []
+    for batch in run.loader.batches(ranks.share(run.dev), args.batch_size // ranks.SIZE):
+        with run.autocast():
+            rows += zip(*(x.cpu().numpy() for x in forward(model, model, tokenizer, batch, args)), strict=True)
+    columns = [torch.tensor(np.array(x), device=run.device) for x in zip(*ranks.collect(rows), strict=True)]
+    batches = zip(*(x.tensor_split(math.ceil(len(run.dev) / args.batch_size)) for x in columns), strict=True)
+    return sum(len(M) * mmlp_loss(M, L, errors, model, args)["loss"].item() for M, L, errors in batches) / len(run.dev)
+
+
+@command
+def main(argv: Argv) -> None:
+    args = parse(Options, argv, __doc__)
+    if args.align != "none" and args.batch_size == 1:
+        raise UserError("with --batch-size 1 a clip has no other to be told from, so Eq. (5) is always zero.")
+    if args.align == "none" and not (args.descriptions and args.mapper):
+        raise UserError("without alignment and mapper stage 1 has no loss; use finetune.py --from-scratch.")
+    with Run("pretrain", args, metric="dev_loss") as run:
+        pretrain(run, args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Everything that the paper does not mention, one job a file."""

@@ -1,0 +1,91 @@
+"""The files that the paper's authors released: best_checkpoint.pth and the *_SLdescriptions.* files."""
+
+import argparse
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from support.cli import UserError
+from support.datasets import SPLITS, Clip
+
+# Their tensor names, by prefix, and ours.
+NAMES = {
+    "backbone.resnet.": "psi_vis.backbone.",
+    "descriptproj.encoder.": "psi_dm.",
+    "conv.temporal_conv.0.": "psi_ma.branches.0.0.conv.",
+    "conv.temporal_conv.1.": "psi_ma.branches.0.0.norm.",
+    "conv.temporal_conv.4.": "psi_ma.branches.0.1.conv.",
+    "conv.temporal_conv.5.": "psi_ma.branches.0.1.norm.",
+    "projector.encoder.": "psi_ma.mlp.",
+    "mbart.base_model.model.": "lm.",
+}
+
+
+def load(path: Path) -> Any:
+    """torch.load for tensors and plain data alone. The tensors stay on disk until they are used."""
+    allowed: list[Any] = [argparse.Namespace, (lambda *_: {}, "collections.defaultdict"), dict]
+    try:
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        if asked := re.search(r"GLOBAL (\S+)", str(error)):
+            raise UserError(f"{path} asks for {asked[1]}, which could run code, so it is not loaded.") from None
+        raise UserError(f"{path} is damaged, or is not a PyTorch file.") from None
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Their tensors under our names, and the settings that differ from our defaults."""
+    content = load(path)
+    theirs = content.get("model") if isinstance(content, dict) else None
+    if not isinstance(theirs, dict) or not all(isinstance(tensor, Tensor) for tensor in theirs.values()):
+        raise UserError(f"{path} is not a checkpoint in the authors' layout.")
+    tensors = {}
+    for name, tensor in theirs.items():
+        if not (prefix := next((prefix for prefix in NAMES if name.startswith(prefix)), None)):
+            raise UserError(f"{path} holds {name}, which the authors' stage 2 network does not have.")
+        tensors[NAMES[prefix] + name.removeprefix(prefix)] = tensor
+    return tensors, {"image_size": getattr(content.get("args"), "input_size", 224)}
+
+
+@functools.cache
+def read_field(path: Path, field: str) -> dict[str, Any]:
+    content = load(path)
+    if not isinstance(content, dict) or not all(isinstance(clip, dict) and field in clip for clip in content.values()):
+        raise UserError(f"{path} is not a description file in the authors' layout.")
+    return {re.sub("^(train|dev|test)/", "", name): clip[field] for name, clip in content.items()}
+
+
+class AuthorsDescriptions:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.files = folder, self.files_in(folder)
+        self.settings: dict[str, Any] = {"mllm": "the authors' files"}
+
+    @staticmethod
+    def files_in(folder: Path) -> dict[str, list[Path]]:
+        files = {split: sorted(folder.glob(f"[!.]*_SLdescriptions.{split}")) for split in SPLITS}
+        return files if any(files.values()) else {}
+
+    def find(self, clip: Clip, field: str) -> Any:
+        for path in self.files[clip.split]:
+            entries = read_field(path, field)
+            for name in (clip.name, clip.path.name):
+                if name in entries:
+                    return entries[name]
+        raise UserError(f"no *_SLdescriptions.{clip.split} in {self.folder} has descriptions for {clip.name}.")
+
+    def check(self, clips: Sequence[Clip]) -> None:
+        for clip in clips:
+            if (count := len(self.find(clip, "bert_feat"))) != clip.frames:
+                raise UserError(f"{clip.name} has {clip.frames} frames, but {count} descriptions in {self.folder}.")
+
+    def features(self, clip: Clip) -> np.ndarray:
+        return self.find(clip, "bert_feat").detach().float().numpy()
+
+    def texts(self, clip: Clip) -> list[str]:
+        return self.find(clip, "texts")

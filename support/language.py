@@ -1,0 +1,74 @@
+"""The language models of Table C.2, and how each marks the language of a sentence.
+
+mBART-50, M2M-100, NLLB    </s> lang words </s>
+mBART-25                   lang words </s> lang
+BART                       </s> <s> words </s>
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
+
+from support import hub
+from support.cli import UserError
+from support.datasets import Clip
+
+FAMILIES = ("mbart", "m2m_100", "bart")  # NLLB is an m2m_100
+NLLB = {"de": "deu_Latn", "zh": "zho_Hans", "en": "eng_Latn"}  # for other languages, --lang takes NLLB's own code
+IGNORE = -100  # the label that F.cross_entropy skips
+
+
+def load_lm(name: str) -> Any:
+    config = hub.load(AutoConfig, name)
+    if config.model_type not in FAMILIES:
+        raise UserError(f"{name} is a {config.model_type} model; --lm takes mBART, M2M-100, NLLB or BART.")
+    config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # DDP needs every layer in every step
+    return hub.load_model(AutoModelForSeq2SeqLM, name, config=config)
+
+
+class Tokenizer:
+    def __init__(self, name: str, lang: str) -> None:
+        self.lang, self.inner = lang, hub.load(AutoTokenizer, name)
+        self.eos: int = self.inner.eos_token_id
+        if hasattr(self.inner, "src_lang"):
+            self.inner.src_lang = self.find_code(name, lang.lower().replace("-", "_"))
+        elif lang.lower()[:2] != "en":
+            raise UserError(f"the tokenizer of {name} has no language {lang!r}; it is for English alone.")
+        empty = self.encode("")
+        # What the decoder is given before it chooses a word.
+        self.prefix: list[int] = [self.eos, empty[0]] if empty[-1] == self.eos else [empty[-1]]
+
+    def find_code(self, name: str, lang: str) -> str:
+        codes = getattr(self.inner, "lang_code_to_id", None) or self.inner.all_special_tokens
+        for code in codes:
+            if lang in (code.lower(), code.lower().split("_")[0]) or code == NLLB.get(lang):
+                return code
+        raise UserError(f"the tokenizer of {name} has no language {lang!r}; it has {', '.join(list(codes)[:60])}.")
+
+    def encode(self, text: str) -> tuple[int, ...]:
+        return tuple(self.inner(text, split_special_tokens=True).input_ids)  # "</s>" in a sentence is just text
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return " ".join(self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).split())
+
+    def vocabulary(self, clips: Sequence[Clip]) -> Tensor:
+        return torch.tensor(sorted({token for clip in clips for token in self.encode(clip.text)}))
+
+    def teacher_forcing(
+        self, texts: Sequence[str], vocab: Tensor | None, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """The decoder's inputs, and for each the label that follows it, as an index of the logits. Both are (B, U)."""
+        rows = [torch.tensor([self.prefix[0], *self.encode(text)]) for text in texts]
+        inputs = pad_sequence([row[:-1] for row in rows], batch_first=True, padding_value=self.inner.pad_token_id)
+        labels = pad_sequence([row[1:] for row in rows], batch_first=True, padding_value=IGNORE)
+        inputs, labels = inputs.to(device, non_blocking=True), labels.to(device, non_blocking=True)
+        return inputs, labels if vocab is None else torch.searchsorted(vocab, labels).where(labels != IGNORE, IGNORE)
+
+    def check_lengths(self, clips: Sequence[Clip], limit: int) -> None:
+        for clip in clips:
+            if len(clip.text.encode()) > limit - 3 and (count := len(self.encode(clip.text))) > limit:
+                raise UserError(f"{clip.where}: the sentence has {count} tokens, and the language model takes {limit}.")

@@ -1,0 +1,105 @@
+"""Ranks and devices. In a single process every function here does the obvious thing."""
+
+import atexit
+import ctypes
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from support.cli import UserError
+
+T = TypeVar("T")
+RANK = int(os.environ.get("RANK", 0))
+SIZE = int(os.environ.get("WORLD_SIZE", 1))
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
+LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def device() -> torch.device:
+    return torch.device("cuda", LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def start() -> torch.device:
+    """Join the other ranks. Tensors on a GPU travel by NCCL, and all else by gloo, which never waits for a GPU."""
+    if torch.cuda.is_available():
+        if (count := torch.cuda.device_count()) < LOCAL_SIZE:
+            raise UserError(f"this machine has {count} GPUs for {LOCAL_SIZE} ranks; lower --nproc_per_node.")
+        torch.cuda.set_device(device())
+    elif platform.libc_ver()[0] == "glibc":
+        # Keep freed memory. Otherwise every large tensor is mapped and zeroed anew, which is a third of a CPU step.
+        mallopt, M_TRIM_THRESHOLD, M_MMAP_MAX = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
+    if SIZE > 1 and not dist.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(minutes=30))
+        atexit.register(dist.destroy_process_group)
+    return device()
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """This rank's part of a list. Nothing is repeated to even out the parts."""
+    return items[RANK::SIZE]
+
+
+def collect(part: Sequence[T]) -> list[T]:
+    """The inverse of `share`: every rank's results, in the order of the whole list."""
+    parts: list[Any] = [part] * SIZE
+    if SIZE > 1:
+        dist.all_gather_object(parts, part)
+    return [parts[i % SIZE][i // SIZE] for i in range(sum(map(len, parts)))]
+
+
+def from_leader(value: T) -> T:
+    box = [value]
+    if SIZE > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
+
+
+def deal(items: Iterator[T], each: int) -> Iterator[list[T]]:
+    """Hand out the first rank's items, `each` to a rank in each round. In the last round a rank may get none."""
+    while True:
+        batch = list(islice(items, each * SIZE))
+        mine: list[Any] = [batch or None]
+        if SIZE > 1:
+            dist.scatter_object_list(
+                mine, [batch[r::SIZE] if batch else None for r in range(SIZE)] if RANK == 0 else None
+            )
+        if mine[0] is None:
+            return
+        yield mine[0]
+
+
+def gather(x: Tensor) -> Tensor:
+    """The rows of x from every rank, for a loss that all ranks then compute alike.
+
+    A rank's backward pass reaches only its own rows, and DDP averages where the sum is due: so they count SIZE times.
+    """
+    if SIZE == 1:
+        return x
+    parts = [torch.empty_like(x) for _ in range(SIZE)]
+    dist.all_gather(parts, x.detach().contiguous())
+    parts[RANK] = x.detach() + SIZE * (x - x.detach())
+    return torch.cat(parts)
+
+
+def mean(x: Tensor) -> Tensor:
+    x = x.detach().to(torch.float32, copy=True)
+    if SIZE > 1:
+        dist.all_reduce(x)
+    return x / SIZE
+
+
+def largest(*numbers: int) -> list[int]:
+    values = torch.tensor(numbers)
+    if SIZE > 1:
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.tolist()

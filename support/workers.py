@@ -1,0 +1,58 @@
+"""Loader processes that keep clean error messages, and outlast a request to stop."""
+
+import atexit
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from support import ranks
+from support.cli import UserError
+
+
+def default_workers() -> int:
+    """This rank's share of the cores beside a GPU, and none where the cores run the model."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(16, max(1, cores // ranks.LOCAL_SIZE - 1)) if torch.cuda.is_available() else 0
+
+
+def in_workers(read: Callable[[Any], Iterator], items: Sequence, workers: int) -> Iterator[tuple[int, Any]]:
+    """Yield (i, x) for each x in read(items[i]). The workers take turns, so with one x an item, the order is kept."""
+    workers = min(workers, len(items)) if len(items) > 1 else 0
+    pin = torch.cuda.is_available()
+    for result in DataLoader(Work(read, items), None, num_workers=workers, pin_memory=pin, worker_init_fn=go_deaf):
+        if isinstance(result, str):
+            raise UserError(result)
+        yield result
+
+
+class Work(IterableDataset):
+    def __init__(self, read: Callable[[Any], Iterator], items: Sequence) -> None:
+        self.read, self.items = read, items
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        try:
+            for i in range(worker.id if worker else 0, len(self.items), worker.num_workers if worker else 1):
+                yield from ((i, x) for x in self.read(self.items[i]))
+        except (UserError, OSError) as error:
+            yield str(error)  # raised here, it would reach the user wrapped in the worker's traceback
+
+
+def go_deaf(worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the workers too. They must last until the main process has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+@atexit.register
+def kill_workers() -> None:
+    """At exit Python sends its workers SIGTERM and waits for them, which ours would not hear."""
+    for child in multiprocessing.active_children():
+        if child.daemon and hasattr(signal, "SIGCHLD"):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch reports the death as an error
+            child.kill()
