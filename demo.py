@@ -56,7 +56,9 @@ def main(argv: Argv) -> None:
     source = ["--data", str(data), "--lang", "en", *here]
     run("standin", standin.main, *source, *seed)
     run("describe", describe, *source, "--mllm", MLLM, "--max-new-tokens", "48")
-    run("pretrain", pretrain, *source, *seed, "--lm", str(lm), *["--image-size", "64", "--epochs", "10", "--lr", "1e-3"])
+    run(
+        "pretrain", pretrain, *source, *seed, "--lm", str(lm), *["--image-size", "64", "--epochs", "10", "--lr", "1e-3"]
+    )
     run("finetune", finetune, *here, *["--epochs", "15", "--lr", "1e-3"])
     with redirect_stdout(sys.stderr):
         run("evaluate", evaluate, *here, "--augmentation")

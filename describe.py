@@ -103,10 +103,11 @@ class DescriptionEncoder:
 
     @torch.no_grad()
     def __call__(self, texts: list[str]) -> np.ndarray:
+        texts = [text or "." for text in texts]  # Qwen2 adds no special token, so it cannot embed an empty reply
         inputs = self.tokenizer(texts, padding=True, truncation=True, max_length=512, return_tensors="pt")
         inputs = inputs.to(self.model.device)
         states, mask = self.model(**inputs).last_hidden_state, inputs.attention_mask[..., None]
-        D = states[:, 0] if self.pooling == "cls" else (states * mask).sum(1) / mask.sum(1).clamp(min=1)
+        D = states[:, 0] if self.pooling == "cls" else (states * mask).sum(1) / mask.sum(1)
         return D.cpu().numpy()
 
 

@@ -13,11 +13,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from weakref import WeakSet
 
 from tqdm import tqdm
 
 Argv = Sequence[str] | None
 LEADER = os.environ.get("RANK", "0") == "0"  # the one process that speaks and writes
+BARS: WeakSet[tqdm] = WeakSet()
 MAY_BE_ZERO = {"lam", "weight_decay", "label_smoothing", "seed", "workers", "save_minutes", "frame_size", "retries"}
 
 
@@ -95,7 +97,8 @@ def say(message: str) -> None:
 def progress(items: Iterable | None, label: str, **options: Any) -> tqdm:
     """A bar with an ETA. In a log file it is drawn twice a minute."""
     pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 60}
-    return tqdm(items, desc=label, disable=not LEADER, leave=False, **pace | options)
+    BARS.add(bar := tqdm(items, desc=label, disable=not LEADER, leave=False, **pace | options))
+    return bar
 
 
 def first_line(error: BaseException) -> str:
@@ -132,5 +135,7 @@ def command(main: Callable[[Argv], None]) -> Callable[..., None]:
             raise
         finally:
             signal.signal(signal.SIGTERM, before)
+            for bar in list(BARS):  # so that an error starts on a clean line
+                bar.close()
 
     return run

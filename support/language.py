@@ -50,9 +50,10 @@ class Tokenizer:
         raise UserError(f"the tokenizer of {name} has no language {lang!r}; it has {', '.join(list(codes)[:60])}.")
 
     def encode(self, text: str) -> tuple[int, ...]:
-        return tuple(self.inner(text, split_special_tokens=True).input_ids)  # "</s>" in a sentence is just text
+        return tuple(self.inner(text).input_ids)
 
     def decode(self, ids: Sequence[int]) -> str:
+        ids = [i for i in ids if i not in self.prefix]  # M2M-100 does not count its languages as special tokens
         return " ".join(self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).split())
 
     def vocabulary(self, clips: Sequence[Clip]) -> Tensor:

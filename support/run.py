@@ -195,7 +195,7 @@ class Run:
             size = self.args.chunk_frames or (256 if cuda else 64)
             psi_vis.chunks = math.ceil(frames / size)
             if cuda:
-                memory = torch.cuda.get_device_properties(self.device).total_memory
+                memory = torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction()
             else:
                 memory = min(psutil.virtual_memory().total // ranks.LOCAL_SIZE, 16e9)
             # ResNet18 holds 23 MB for a 224 px frame in float32. All else fits in 13 GB, the first chunk included.

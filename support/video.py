@@ -65,10 +65,10 @@ def open_video(path: Path, **options: str) -> Iterator[Any]:
     try:
         options["format_whitelist"] = CONTAINERS
         with av.open(str(path.absolute()), container_options=options, metadata_errors="ignore") as container:
-            if not container.streams.video:
-                raise UserError(f"{path} holds no video.")
             if cut_short(path):
                 raise UserError(f"{path} is truncated; copy or download it again.")
+            if not container.streams.video:
+                raise UserError(f"{path} holds no video.")
             yield container
     except (av.FFmpegError, EOFError):
         raise UserError(f"{path} is damaged, truncated, or not an mp4, mov, webm, mkv or avi video.") from None

@@ -1,0 +1,1 @@
+"""The speed benchmark, and the synthetic data and models that it shares with the tests."""

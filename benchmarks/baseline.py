@@ -1,0 +1,165 @@
+"""The authors' recipe for each stage, written plainly on this project's network. It is what run.py measures against.
+
+Keep it faithful: a slower baseline makes every ratio false. docs/performance.md lists what it does.
+"""
+
+import random
+import time
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from torchvision import transforms
+from transformers import GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
+
+from describe import MLLM
+from model import MMSLT, freeze
+from pretrain import alignment_loss
+from support.datasets import Clip
+from support.language import Tokenizer
+from support.workers import default_workers
+
+NORMALISE = transforms.Compose(
+    [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
+)
+
+
+def decode(path: Path) -> Iterator[Image.Image]:
+    if path.is_dir():
+        yield from (Image.open(file).convert("RGB") for file in sorted(path.iterdir()))
+    else:
+        with av.open(str(path)) as container:
+            container.streams.video[0].codec_context.thread_count = 1
+            yield from (Image.fromarray(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0))
+
+
+def load_clip(clip: Clip, size: int, draw: int | None) -> Tensor:
+    """Pillow rotates, resizes and shifts each frame, each with probability 0.5: the three bits of `draw`."""
+    rng, side = random.Random(draw), round(size * 256 / 224)
+    angle, scale, shift = rng.uniform(-30, 30), rng.uniform(0.8, 1.2), [rng.randint(-10, 10) for _ in "xy"]
+    left, top = [(side - size) // 2 if draw is None else rng.randint(0, side - size) for _ in "xy"]
+    frames = torch.zeros(clip.frames, 3, size, size)
+    for t, image in enumerate(decode(clip.path)):
+        if draw and draw & 1:
+            image = image.rotate(angle)
+        if draw and draw & 2:
+            image = image.resize((int(image.width * scale), int(image.height * scale)), Image.Resampling.NEAREST)
+        if draw and draw & 4:
+            image = image.transform(image.size, Image.Transform.AFFINE, (1, 0, shift[0], 0, 1, shift[1]))
+        frames[t] = NORMALISE(image.resize((side, side)))[:, top : top + size, left : left + size]
+    return frames
+
+
+def collate(items: list[tuple[int, Clip]], size: int, training: bool) -> tuple[Tensor, list[int], list[Clip]]:
+    """Copy the edge frames, and join the batch in float32."""
+    videos = []
+    for draw, clip in items:
+        x = load_clip(clip, size, draw if training else None)
+        videos.append(torch.cat([x[:1].expand(8, -1, -1, -1), x, x[-1:].expand(8 + -len(x) % 4, -1, -1, -1)]))
+    return torch.cat(videos), [len(x) for x in videos], [clip for _, clip in items]
+
+
+def batches(clips: list[Clip], batch_size: int, size: int, training: bool, workers: int | None = None) -> DataLoader:
+    items: Any = list(enumerate(clips))
+    workers = default_workers() if workers is None else workers
+    join = partial(collate, size=size, training=training)
+    return DataLoader(items, batch_size, collate_fn=join, num_workers=workers, pin_memory=torch.cuda.is_available())
+
+
+def encode(model: Any, frames: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """D̂, M and its mask. The edge copies go through the ResNet, and the adapter works on the padded batch."""
+    V = model.psi_vis.backbone(frames.to(model.log_tau.device, non_blocking=True))
+    V = pad_sequence(list(V.split(lengths)), batch_first=True)
+    D_hat = model.psi_dm(V)
+    x = torch.cat([V, D_hat], dim=2).transpose(1, 2)
+    for block in model.psi_ma.branches[0]:
+        x = F.max_pool1d(block.norm(block.conv(x)).relu(), 2)
+    mask = (torch.arange(x.shape[2]) < torch.tensor(lengths)[:, None] // 4 - 3).to(x.device)
+    M = model.psi_enc(inputs_embeds=model.psi_ma.mlp(x.transpose(1, 2)), attention_mask=mask).last_hidden_state
+    return D_hat, M, mask
+
+
+def prepare(model: MMSLT) -> MMSLT:
+    assert model.psi_vis
+    model.psi_vis.backbone.to(memory_format=torch.contiguous_format)
+    return model
+
+
+def teacher_forced(model: MMSLT, tokenizer: Tokenizer, M: Tensor, mask: Tensor, clips: list[Clip]) -> Tensor:
+    SL, labels = tokenizer.teacher_forcing([clip.text for clip in clips], None, M.device)
+    out = model.lm(encoder_outputs=(M,), attention_mask=mask, decoder_input_ids=SL, labels=labels)  # one loss, unused
+    return F.cross_entropy(out.logits.flatten(0, 1), labels.flatten(), label_smoothing=0.2)
+
+
+def train(stage: str, model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], epochs: int) -> float:
+    """The seconds that the last epoch takes."""
+    device, first = model.log_tau.device, stage == "pretrain"
+    freeze(model.psi_dec if first else model.psi_dm)
+    optimizer = torch.optim.AdamW([weight for weight in model.train().parameters() if weight.requires_grad], 1e-4)
+    half = first and device.type == "cuda"
+    scaler = torch.amp.GradScaler(device.type, enabled=half)
+    for _ in range(epochs):
+        started = time.perf_counter()
+        for frames, lengths, batch in batches(clips, 4 if first else 2, model.config.image_size, training=True):
+            with torch.autocast(device.type, torch.float16, enabled=half):
+                D_hat, M, mask = encode(model, frames, lengths)
+                if first:
+                    text = tokenizer.inner([clip.text for clip in batch], padding=True, return_tensors="pt").to(device)
+                    with torch.no_grad():
+                        L = model.psi_te.encoder(**text).last_hidden_state
+                    loss = alignment_loss(M.mean(1), L.mean(1), model.log_tau.exp())
+                    loss = loss + 0.1 * F.mse_loss(D_hat, torch.zeros(D_hat.shape).to(device))
+                else:
+                    loss = teacher_forced(model, tokenizer, M, mask, batch)
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            loss.item()
+    return time.perf_counter() - started
+
+
+def generate(model: MMSLT, tokenizer: Tokenizer, M: Any, mask: Tensor, tokens: int, beams: int = 8) -> list[list[int]]:
+    start, *forced = tokenizer.prefix
+    model.lm.generation_config = GenerationConfig(
+        decoder_start_token_id=start,
+        forced_bos_token_id=forced[0] if forced else None,
+        forced_eos_token_id=tokenizer.eos,
+        eos_token_id=tokenizer.eos,
+        pad_token_id=tokenizer.inner.pad_token_id,
+    )
+    search = {"num_beams": beams, "early_stopping": True, "length_penalty": 1.0, "max_new_tokens": tokens}
+    rows = model.lm.generate(encoder_outputs=BaseModelOutput(M), attention_mask=mask, **search).tolist()
+    return [row[: row.index(tokenizer.eos, 1) + 1] for row in rows]
+
+
+@torch.no_grad()
+def translate(model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], tokens: int, scored: bool) -> list[list[int]]:
+    """Two clips a batch, with LoRA unmerged. Evaluation also runs a teacher-forced pass."""
+    found = []
+    for frames, lengths, batch in batches(clips, 2, model.config.image_size, False, None if scored else 0):
+        _, M, mask = encode(model.eval(), frames, lengths)
+        if scored:
+            teacher_forced(model, tokenizer, M, mask, batch).item()
+        found += generate(model, tokenizer, M, mask, tokens)
+    return found
+
+
+def describe(mllm: MLLM, clips: list[Clip]) -> list[str]:
+    """One clip at a time, 8 frames a call."""
+    replies: list[tuple[int, str]] = []
+    for clip in clips:
+        jobs = [(t, [np.array(image)]) for t, image in enumerate(decode(clip.path))]
+        replies += chain.from_iterable(mllm(jobs[t : t + 8]) for t in range(0, len(jobs), 8))
+    return [text for _, text in replies]

@@ -1,0 +1,155 @@
+"""Data and models of the real sizes with random content, so that the benchmarks and tests need no download."""
+
+import csv
+import math
+import random
+import shutil
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import torch
+import transformers as hf
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from support.datasets import DataOptions, Dataset
+from support.descriptions import writing
+
+# The 16 quantiles of the clip lengths of PHOENIX14T's dev and test splits (mean 104), mixed so that each half is fair.
+LENGTHS = [33, 192, 67, 135, 86, 118, 99, 105, 46, 162, 57, 148, 78, 125, 93, 112]
+WORDS = [f"w{i}" for i in range(2196)]  # with the special tokens, about the 2,200 that PHOENIX14T's training text uses
+MBART_LARGE = {"d_model": 1024, "layers": 12, "attention_heads": 16, "ffn_dim": 4096, "vocab": 250_054}
+
+
+def picture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
+    """Smooth shapes with a little noise. At 260 x 210 its PNG is the size of a real PHOENIX14T frame's, 40 kB."""
+    coarse = Image.fromarray(rng.integers(0, 250, (3, 3, 3), np.uint8)).resize(
+        (width, height), Image.Resampling.BILINEAR
+    )
+    return np.array(coarse) + (rng.random((height, width, 1)) < 0.25).astype(np.uint8)
+
+
+def write_video(path: Path, frames: Any, codec: str = "libx264", pixels: str = "yuv420p", **options: str) -> None:
+    with av.open(str(path), "w", container_options=options) as container:
+        stream: Any = container.add_stream(codec, rate=25)
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixels
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
+        container.mux(stream.encode())
+
+
+def write_clip(path: Path, T: int, height: int, width: int, kind: str, seed: int) -> None:
+    """T distinct frames: an mp4 file, or a folder of png or jpg files."""
+    base = picture(np.random.default_rng(seed), height, width)
+    frames = [np.roll(base, (t, t // height), (0, 1)) for t in range(T)]
+    if kind == "mp4":
+        return write_video(path, frames)
+    path.mkdir(parents=True)
+    for t, frame in enumerate(frames):
+        Image.fromarray(frame).save(path / f"images{t + 1:04}.{kind}", quality=90)
+
+
+def write_table(path: Path, rows: list[tuple[str, str]]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("video", "text"), *rows])
+
+
+def write_dataset(
+    folder: Path, splits: dict[str, list[int]], shape: tuple[int, int] = (260, 210), kind: str = "png"
+) -> None:
+    """Clips of these lengths, with sentences of 19 words: 21 tokens, as in PHOENIX14T. Equal lengths share frames."""
+    rng, made = random.Random(0), {}
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, lengths in splits.items():
+        rows = []
+        for n, T in enumerate(lengths):
+            path = folder / f"{split}{n}{'.mp4' * (kind == 'mp4')}"
+            if T not in made:
+                write_clip(path, T, *shape, kind, seed=T)
+                made[T] = path
+            else:
+                (shutil.copy if kind == "mp4" else shutil.copytree)(made[T], path)
+            rows.append((path.name, " ".join(rng.choices(WORDS, k=19))))
+        write_table(folder / f"{split}.csv", rows)
+
+
+def write_descriptions(data: Path, folder: Path, width: int = 768) -> None:
+    dataset, rng = Dataset(DataOptions(data=str(data))), np.random.default_rng(0)
+    with writing(folder, {"mllm": "random"}) as store:
+        for clip in (clip for split in dataset.splits for clip in dataset.clips(split)):
+            ids = [store.claim([rng.random(2)])[0] for _ in range(clip.frames)]
+            store.add_clip(clip, ids)
+            store.add_texts([(i, f"description {i}") for i in ids])
+            store.add_features(ids, rng.normal(size=(len(ids), width)))
+
+
+def mbart_config(d_model: int, vocab: int, **each_side: int) -> Any:
+    sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in each_side.items()}
+    return hf.MBartConfig(vocab_size=vocab, d_model=d_model, activation_function="relu", scale_embedding=True, **sizes)
+
+
+def write_mbart(folder: Path, sizes: dict[str, int]) -> None:
+    words = WORDS + [f"x{i}" for i in range(sizes["vocab"] - len(WORDS) - 57)]  # 57 special tokens and languages
+    pieces = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0)] + [(f"▁{word}", -1.0) for word in words]
+    hf.MBart50Tokenizer(vocab=pieces).save_pretrained(folder)
+    torch.manual_seed(0)
+    hf.MBartForConditionalGeneration(mbart_config(**sizes)).save_pretrained(folder)
+
+
+# LLaVA-OneVision: the paper's 7B, one with SmolVLM-256M's language model and a like amount of vision, and a toy.
+LLAVA = {
+    "7B": {"text": (3584, 18944, 28, 28, 4, 152_128), "vision": (1152, 4304, 26, 16, 384, 14)},
+    "small": {"text": (576, 1536, 30, 9, 3, 49_280), "vision": (768, 3072, 12, 12, 128, 16)},
+    "tiny": {"text": (32, 64, 2, 4, 2, 300), "vision": (32, 64, 1, 4, 32, 8)},
+}
+
+
+def llava(size: str) -> tuple[Any, Any]:
+    """The real LLaVA-OneVision processor and model classes."""
+    width, ffn, layers, heads, kv_heads, vocab = LLAVA[size]["text"]
+    v_width, v_ffn, v_layers, v_heads, side, patch = LLAVA[size]["vision"]
+    special = ["<pad>", "<|im_end|>", "<unk>", "<image>", "<video>"]
+    inner = Tokenizer(
+        models.WordLevel({w: i for i, w in enumerate(special + [f"w{i}" for i in range(vocab - 5)])}, "<unk>")
+    )
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
+    tokenizer = hf.PreTrainedTokenizerFast(
+        tokenizer_object=inner, pad_token=special[0], eos_token=special[1], extra_special_tokens=special[3:]
+    )
+    grid = (
+        [[side * rows, side * columns] for rows in (1, 2) for columns in (1, 2)] if size != "small" else [[side, side]]
+    )
+    square = {"height": side, "width": side}
+    processor = hf.LlavaOnevisionProcessor(
+        hf.LlavaOnevisionImageProcessor(size=square, image_grid_pinpoints=grid),
+        tokenizer,
+        hf.LlavaOnevisionVideoProcessor(size=square),
+        num_image_tokens=math.floor(side / patch) ** 2,
+        vision_feature_select_strategy="full",
+        chat_template="user {% for part in messages[0].content %}"
+        "{{ part.text if part.type == 'text' else '<' + part.type + '>' }} {% endfor %}assistant",
+    )
+
+    def sizes(width: int, ffn: int, layers: int, heads: int) -> dict[str, int]:
+        return {
+            "hidden_size": width,
+            "intermediate_size": ffn,
+            "num_hidden_layers": layers,
+            "num_attention_heads": heads,
+        }
+
+    config = hf.LlavaOnevisionConfig(
+        vision_config=hf.SiglipVisionConfig(
+            **sizes(v_width, v_ffn, v_layers, v_heads), image_size=side, patch_size=patch, vision_use_head=False
+        ),
+        text_config=hf.Qwen2Config(**sizes(width, ffn, layers, heads), num_key_value_heads=kv_heads, vocab_size=vocab),
+        image_token_index=3,
+        video_token_index=4,
+        image_grid_pinpoints=grid,
+    )
+    torch.manual_seed(0)
+    model = hf.LlavaOnevisionForConditionalGeneration(config).eval()
+    model.generation_config.update(pad_token_id=0, eos_token_id=1)
+    return processor, model

@@ -1,0 +1,70 @@
+import shutil
+
+import pytest
+import torch
+from helpers import CPU, call, describe_flags, finetune_flags, pretrain_flags, write_inputs
+from hypothesis import settings
+
+import describe
+import finetune
+import pretrain
+from support import checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(request, monkeypatch):
+    """Exact comparisons hold on the CPU. test_cuda.py uses the GPU, in processes of its own."""
+    if request.path.name != "test_cuda.py":
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_gpu_in_this_process():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    write_inputs(folder)
+    call(describe, *describe_flags(folder, folder))
+    return folder
+
+
+@pytest.fixture
+def out(inputs, tmp_path):
+    """A run's folder, with the descriptions in it."""
+    shutil.copytree(inputs / "descriptions", tmp_path / "run/descriptions")
+    yield tmp_path / "run"
+    shutil.rmtree(tmp_path)  # checkpoints are large
+
+
+@pytest.fixture(scope="session")
+def trained(inputs, tmp_path_factory):
+    """A run with both stages done. Tests do not change it."""
+    folder = tmp_path_factory.mktemp("trained")
+    shutil.copytree(inputs / "descriptions", folder / "descriptions")
+    call(pretrain, *pretrain_flags(inputs, folder), "--epochs", 2)
+    call(finetune, *finetune_flags(folder), "--epochs", 2)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def network(inputs):
+    """Makes a small network, with LoRA weights that are not zero."""
+
+    def make(**changes):
+        torch.manual_seed(0)
+        base = {"lm": str(inputs / "lm"), "lang": "en", "imagenet": False, "image_size": 32, "description_width": 24}
+        model, tokenizer = checkpoint.build(base | changes, CPU, fresh=True)
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.02)
+        return model.eval(), tokenizer
+
+    return make

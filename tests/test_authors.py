@@ -1,0 +1,148 @@
+"""The authors' released files, and parity with their network."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections import defaultdict
+
+import pytest
+import torch
+from helpers import CPU, LENGTHS, SHARED, call, launch, needs_shared, pretrain_flags, refusal, saved
+
+import evaluate
+import pretrain
+import translate
+from data import Loader
+from finetune import translation_loss
+from model import average
+from support import authors
+from support.checkpoint import Checkpoint
+from support.datasets import DataOptions, Dataset
+
+
+@needs_shared
+@torch.no_grad()
+def test_our_network_is_theirs(tmp_path):
+    subprocess.run([sys.executable, SHARED / "parity/make_inputs.py", tmp_path], check=True, capture_output=True)
+    expected = json.loads((SHARED / "parity/expected.json").read_text("utf-8"))
+    model, tokenizer = Checkpoint.read(tmp_path / "best_checkpoint.pth", "finetune").network(
+        CPU, lm=str(tmp_path / "lm"), lang="de"
+    )
+    clips = Dataset(DataOptions(data=str(tmp_path / "data"))).clips("test")
+    for size in (1, 3):
+        translations, found = (
+            iter(translate.Translator(model, tokenizer, 12, batch_size=size).translate_clips(clips)),
+            [],
+        )
+        for batch in Loader(224).batches(clips, size):
+            SL, labels = tokenizer.teacher_forcing(batch.texts, None, CPU)
+            out = model.eval()(batch.frames, batch.lengths, SL=SL)
+            for b, T in enumerate(batch.lengths):
+                translation = next(translations)
+                found.append(
+                    {
+                        "clip": clips[len(found)].name,
+                        "frames": T,
+                        "encoder_steps": out.mask[b].sum().item(),
+                        "mean_sign_element": pytest.approx(average(out.SE, out.mask)[b].tolist(), abs=1e-3),
+                        "mean_encoder_output": pytest.approx(average(out.M, out.mask)[b].tolist(), abs=1e-3),
+                        "label_ids": labels[b][labels[b] >= 0].tolist(),
+                        "smoothed_loss": pytest.approx(
+                            translation_loss(out.logits[[b]], labels[[b]], 0.2).item(), abs=1e-3
+                        ),
+                        "beam_ids": translation.ids,
+                        "translation": translation.text,
+                    }
+                )
+        assert found == expected
+    flags = [
+        "--checkpoint",
+        tmp_path / "best_checkpoint.pth",
+        "--lm",
+        tmp_path / "lm",
+        "--lang",
+        "de",
+        "--max-new-tokens",
+        12,
+    ]
+    assert launch("translate.py", clips[0].path, *flags).stdout == f"{clips[0].path}\t{expected[0]['translation']}\n"
+
+
+def test_every_tensor_of_their_checkpoint_is_accounted_for(inputs, network, tmp_path):
+    model, tokenizer = network(description_width=768)
+    state = {
+        theirs + name.removeprefix(ours): tensor
+        for name, tensor in model.state_dict().items()
+        for theirs, ours in authors.NAMES.items()
+        if name.startswith(ours)
+    }
+    flags = [
+        "--checkpoint",
+        tmp_path / "best_checkpoint.pth",
+        "--lm",
+        inputs / "lm",
+        "--out",
+        tmp_path,
+        "--max-new-tokens",
+        6,
+    ]
+
+    def write(state):
+        torch.save(
+            {"model": state, "args": argparse.Namespace(input_size=32), "epoch": 3}, tmp_path / "best_checkpoint.pth"
+        )
+
+    write(state)
+    call(evaluate, *flags, "--data", inputs / "data", "--lang", "en")
+    assert (
+        (tmp_path / "eval/test.txt")
+        .read_text()
+        .startswith("test0\t" + translate.Translator(model, tokenizer, 6).translate(inputs / "data/test0") + "\n")
+    )
+    assert "--lang" in refusal(translate, inputs / "data/test0", *flags)
+    head, bias = "mbart.base_model.model.lm_head.weight", "projector.encoder.0.bias"
+    for cause, changed in {
+        "lacks the tensor": {name: tensor for name, tensor in state.items() if name != bias},
+        "has an extra": state | {"projector.encoder.9.bias": torch.zeros(1)},
+        "does not have": state | {"surprise": torch.zeros(1)},
+        "has the shape": state | {bias: torch.zeros(1)},
+        "should be the same": state | {head: state[head] + 1},
+    }.items():
+        write(changed)
+        assert cause in refusal(translate, inputs / "data/test0", *flags, "--lang", "en")
+
+
+def test_their_descriptions_train_stage_1(inputs, tmp_path):
+    def write(missing=0):
+        for split in ("train", "dev"):
+            clips = defaultdict(dict)
+            for n, T in enumerate(LENGTHS[split]):
+                clips[f"{split}/{split}{n}"] = {
+                    "texts": ["a hand"] * T,
+                    "bert_feat": torch.full((T - missing, 768), 2.0),
+                }
+            torch.save(clips, tmp_path / f"phoenix_SLdescriptions.{split}")
+        authors.read_field.cache_clear()
+
+    flags = [*pretrain_flags(inputs, tmp_path), "--descriptions-from", tmp_path]
+    write(missing=1)
+    assert "train0 has 3 frames, but 2 descriptions" in refusal(pretrain, *flags)
+    write()
+    call(pretrain, *flags, "--batch-size", 8)
+    assert saved(tmp_path, "pretrain", "last").info["history"][0]["loss_dm"] == pytest.approx(768 * 2.0**2, 0.05)
+
+
+def test_their_files_cannot_run_code(inputs, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    for name in ("best_checkpoint.pth", "phoenix_SLdescriptions.train"):
+        torch.save({"model": Trap()}, tmp_path / name)
+    assert "could run code" in refusal(
+        translate, inputs / "data/test0", "--checkpoint", tmp_path / "best_checkpoint.pth"
+    )
+    assert "could run code" in refusal(pretrain, *pretrain_flags(inputs, tmp_path), "--descriptions-from", tmp_path)
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,136 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from helpers import CPU, call, describe_flags, refusal
+
+import describe
+from benchmarks import synthetic
+from support import descriptions, files
+from support.cli import UserError
+from support.datasets import DataOptions, Dataset
+from support.descriptions import Store
+
+
+def clips_of(data, split="train"):
+    return Dataset(DataOptions(data=str(data))).clips(split)
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The size of each batch that reaches the MLLM."""
+    sizes, real = [], describe.MLLM.__call__
+    monkeypatch.setattr(describe.MLLM, "__call__", lambda mllm, jobs: sizes.append(len(jobs)) or real(mllm, jobs))
+    return sizes
+
+
+def test_batched_descriptions_equal_one_at_a_time_ones(inputs):
+    mllm = describe.MLLM(describe.Options(mllm=str(inputs / "mllm"), prompt="w1 w2", max_new_tokens=8), CPU)
+    assert isinstance(mllm.model, hf.LlavaOnevisionForConditionalGeneration)
+    shapes = [(32, 32), (64, 64), (30, 70), (60, 20)]  # so that the prompts differ in length, and are padded
+    jobs = [(i, [synthetic.picture(np.random.default_rng(i), *shape)]) for i, shape in enumerate(shapes)]
+    together = mllm(jobs)
+    assert together == [mllm([job])[0] for job in jobs]
+    assert len({text for _, text in together}) == 4 and all(0 < len(text.split()) <= 8 for _, text in together)
+
+
+@torch.no_grad()
+def test_the_store_keeps_the_text_and_its_cls_feature(inputs):
+    store, clip = Store(inputs / "descriptions"), clips_of(inputs / "data")[1]
+    tokenizer, bert = hf.AutoTokenizer.from_pretrained(inputs / "bert"), hf.AutoModel.from_pretrained(inputs / "bert")
+    expected = [bert(**tokenizer(text, return_tensors="pt")).last_hidden_state[0, 0] for text in store.texts(clip)]
+    assert len(expected) == clip.frames and len(set(store.texts(clip))) > 1
+    torch.testing.assert_close(torch.from_numpy(store.features(clip)), torch.stack(expected))
+
+
+def test_batches_fill_across_clips_and_equal_frames_are_described_once(inputs, tmp_path, batches):
+    synthetic.write_dataset(tmp_path / "data", {"train": [3, 3, 4], "dev": [4, 2]}, (32, 32))
+    flags = [*describe_flags(inputs, tmp_path), "--data", tmp_path / "data", "--batch-size", 4]
+    for _ in range(2):
+        call(describe, *flags)
+        assert batches == [4, 4, 1]
+    Store(tmp_path).check(clips_of(tmp_path / "data", "dev"))
+
+
+def test_every_nth_frame_gives_the_others_their_nearest(inputs, tmp_path):
+    call(describe, *describe_flags(inputs, tmp_path), "--every", 4)
+    clip = clips_of(inputs / "data")[6]
+    each = Store(inputs).texts(clip)
+    assert Store(tmp_path).texts(clip) == [each[0]] * 3 + [each[4]] * 4 + [each[8]] * 5
+
+
+def test_an_interruption_loses_only_the_batch_in_flight(inputs, tmp_path, batches, monkeypatch):
+    flags, counted = [*describe_flags(inputs, tmp_path), "--batch-size", 50], describe.MLLM.__call__
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(describe.MLLM, "__call__", lambda *args: 1 / 0 if batches else counted(*args))
+        call(describe, *flags)
+    with pytest.raises(UserError, match="no descriptions for"):
+        Store(tmp_path).check(clips_of(inputs / "data"))
+    call(describe, *flags)
+    assert batches == [50, 50, 5]
+    assert all(Store(tmp_path).texts(clip) == Store(inputs).texts(clip) for clip in clips_of(inputs / "data"))
+
+
+@pytest.mark.parametrize("change", ["--prompt 2", "--mllm other", "--every 2", "--pooling mean", "--frame-size 20"])
+def test_a_store_never_mixes_settings(inputs, out, change):
+    assert "other settings" in refusal(describe, *describe_flags(inputs, out), *change.split())
+
+
+def test_a_mistyped_model_does_not_block_the_folder(inputs, tmp_path):
+    assert "cannot load" in refusal(describe, *describe_flags(inputs, tmp_path), "--mllm", inputs / "data")
+    assert "cannot load" in refusal(describe, *describe_flags(inputs, tmp_path), "--encoder", inputs / "data")
+    call(describe, *describe_flags(inputs, tmp_path))
+    Store(tmp_path).check(clips_of(inputs / "data"))
+
+
+def test_a_busy_damaged_or_newer_store_is_refused(inputs, out, monkeypatch):
+    with files.lock(out / "descriptions"):
+        assert "another job" in refusal(describe, *describe_flags(inputs, out))
+    monkeypatch.setattr(descriptions, "FORMAT", 0)
+    assert "update mmslt" in refusal(describe, *describe_flags(inputs, out))
+    (out / "descriptions/descriptions.sqlite").write_text("not a database" * 99)
+    assert "cannot use" in refusal(describe, *describe_flags(inputs, out))
+
+
+def test_each_prompt_reaches_the_mllm(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(describe.MLLM, "__call__", lambda mllm, jobs: [(i, mllm.text) for i, _ in jobs])
+    for key, text in [*describe.PROMPTS.items(), ("Which hand is up?", "Which hand is up?")]:
+        call(describe, *describe_flags(inputs, tmp_path), "--prompt", key, "--every", 99)
+        assert Store(tmp_path).texts(clips_of(inputs / "data")[0])[0] == f"user <image> {text} assistant"
+        shutil.rmtree(tmp_path / "descriptions")
+    assert "1 to 6" in refusal(describe, *describe_flags(inputs, tmp_path), "--prompt", 7)
+
+
+def test_one_description_a_clip_from_a_video(inputs, tmp_path, batches):
+    call(describe, *describe_flags(inputs, tmp_path), "--video-frames", 4)
+    texts = [Store(tmp_path).texts(clip) for clip in clips_of(inputs / "data")]
+    assert batches == [14] and all(len(set(each)) == 1 for each in texts) and len({each[0] for each in texts}) > 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("encoder", ["bert", "lm", "qwen2"])
+def test_stored_texts_are_embedded_anew_without_the_mllm(inputs, tmp_path, batches, encoder):
+    folder = inputs / encoder
+    if encoder == "qwen2":
+        synthetic.llava("tiny")[1].model.language_model.save_pretrained(folder := tmp_path / "qwen2")
+        hf.Qwen2Tokenizer({c: i for i, c in enumerate("w0123456789Ġ.")}, []).save_pretrained(folder)
+    call(
+        describe,
+        "--data",
+        inputs / "data",
+        "--out",
+        tmp_path,
+        "--texts-from",
+        inputs,
+        "--encoder",
+        folder,
+        "--pooling",
+        "mean",
+    )
+    clip, model = clips_of(inputs / "data")[0], hf.AutoModel.from_pretrained(folder)
+    assert not batches and Store(tmp_path).texts(clip) == Store(inputs).texts(clip)
+    tokens = hf.AutoTokenizer.from_pretrained(folder)(Store(inputs).texts(clip)[0], return_tensors="pt")
+    expected = (model.encoder if encoder == "lm" else model)(**tokens).last_hidden_state[0].mean(0)
+    torch.testing.assert_close(torch.from_numpy(Store(tmp_path).features(clip)[0]), expected)

@@ -1,0 +1,65 @@
+import html
+import json
+import re
+import shutil
+
+import numpy as np
+from helpers import call, refusal
+from PIL import Image
+from test_describe import clips_of
+
+import evaluate
+from benchmarks import synthetic
+from support.descriptions import Store
+from support.report import marked
+
+
+def test_differences_are_marked():
+    assert marked(["a", "x", "y", "c"], ["a", "b", "c"], " ") == {
+        "Reference": [(True, "a"), (False, "b"), (True, "c")],
+        "Translation": [(True, "a"), (False, "x y"), (True, "c")],
+    }
+
+
+def test_the_page_is_complete_self_contained_and_escaped(inputs, trained, out):
+    data, hostile = (
+        shutil.copytree(inputs / "data", out / "data"),
+        "<script>alert(1)</script> 你好 {{7*7}} & more words",
+    )
+    shutil.copytree(data / "test1", data / '"><img onerror=x>')
+    synthetic.write_table(data / "test.csv", [("test0", hostile), ('"><img onerror=x>', "rain"), ("gone", "snow")])
+    flags = ["--out", out, "--checkpoint", trained / "finetune/best.safetensors", "--data", data, "--max-new-tokens", 6]
+    assert "test.csv row 4" in refusal(evaluate, *flags)  # a test clip is never dropped silently
+    call(evaluate, *flags, "--augmentation", "--skip-bad-clips")
+    page, found = (out / "eval/test.html").read_text("utf-8"), json.loads((out / "eval/test.json").read_text())
+    assert found["skipped"] == ["gone"] and "1 unusable" in page
+    assert (out / "eval/test.ref.txt").read_text("utf-8").startswith(f"test0\t{hostile}\n")  # not decoded token ids
+    assert "<script" not in page and "<img onerror" not in page and html.escape(hostile) in page
+    assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="(.*?)"', page))
+    assert page.count("<polyline") == 5 and page.count("<td ") == 2 * 2
+    assert Store(out).texts(clips_of(inputs / "data", "test")[0])[0] in page
+    assert all(part in page for part in ["Best", "Typical", "Worst", "augmentation", f"{found['rouge_l']:.2f}"])
+
+
+def test_the_page_stays_small_for_1000_clips(trained, out):
+    for name, T in (("long", 8), ("short", 1)):
+        (out / name).mkdir()
+        for t in range(T):  # noise, which no JPEG can compress
+            Image.fromarray(np.random.default_rng(t).integers(256, size=(210, 210, 3), dtype=np.uint8)).save(
+                out / name / f"{t}.bmp"
+            )
+    sentences = ["a rain in the north today snow wind south"] * 3 + ["x"] * 994 + ["x"] * 3
+    names = ["long" if i < 3 or 498 <= i <= 500 or i >= 997 else "short" for i in range(1000)]
+    synthetic.write_table(out / "test.csv", list(zip(names, sentences, strict=True)))
+    flags = [
+        "--checkpoint",
+        trained / "finetune/best.safetensors",
+        "--max-new-tokens",
+        3,
+        "--beams",
+        1,
+        "--augmentation",
+    ]
+    call(evaluate, "--out", out, "--data", out, *flags)
+    page = (out / "eval/test.html").read_bytes()
+    assert page.count(b"<img ") == (9 + 4) * 8 and len(page) < 5e6

@@ -1,0 +1,67 @@
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from support.cli import UserError
+from support.tables import read_table
+
+ROWS = [["a.mp4", "NA"], ["b.mp4", "007"], ["c.mp4", 'so, "yes"; or | no'], ["d.mp4", "你好"]]
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tables") / "train.csv"
+
+    def read(content):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_table(path, "video", "text")
+
+    return read
+
+
+@given(
+    separator=st.sampled_from(",;\t|"),
+    start=st.sampled_from(["", "\ufeff", "My clips, 2026\n\n", "sep=;\n", "\ufeffvideo list\n"]),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    header=st.sampled_from([["video", "text"], ["VIDEO", "Text"], [" video ", " text"]]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    empty=st.sampled_from([[], [[]], [["", "", ""]]]),
+    order=st.permutations(range(3)),
+    text=st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip),
+)
+def test_tables_as_people_save_them(read, separator, start, ending, header, quoting, empty, order, text):
+    rows, content = [*ROWS, ["e.mp4", text]], io.StringIO()
+    writer = csv.writer(
+        content, delimiter=separator, lineterminator=ending, quoting=csv.QUOTE_ALL if "\n" in text else quoting
+    )
+    for row in [[*header, "signer"], *([*row, "x"] for row in rows)]:
+        writer.writerows([[row[i] for i in order], *empty])
+    assert [cells for _, cells in read(start + content.getvalue())] == [[a, b.strip()] for a, b in rows]
+
+
+def test_rows_are_numbered_as_in_the_file(read):
+    assert read('title\nvideo,text\n\na, "two\nlines" \nb,say "hi"\n') == [
+        ("train.csv row 4", ["a", "two\nlines"]),
+        ("train.csv row 6", ["b", 'say "hi"']),
+    ]
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        ("video,text\na,süß\n".encode("cp1252"), "save it as UTF-8"),
+        ("video,text\na,b\n".encode("utf-16"), "save it as UTF-8"),
+        ("file,text\na,b\n", "columns video and text"),
+        ("", "columns video and text"),
+        ("video,text,Text\na,b,c\n", "two columns called text"),
+        ("video,text\na,well, yes\n", "row 2 has more cells"),
+        ('video,text\na,"open\nb,fine\n', "row 2: a quote"),
+        ('video,text\na,fine\nb,"Hi" she said\n', "row 3: a quote"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(read, content, cause):
+    with pytest.raises(UserError, match=cause):
+        read(content)

@@ -1,0 +1,161 @@
+import shutil
+import struct
+
+import av
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import data
+from benchmarks import baseline, synthetic
+from support import video
+from support.cli import UserError
+from translate import open_clips
+
+BASE = synthetic.picture(np.random.default_rng(0), 48, 64)
+FRAMES = [np.roll(BASE, 3 * t, 1) for t in range(20)]
+FORMATS = [
+    ("a.mp4", "libx264", {}),
+    ("streamed.mp4", "libx264", {"movflags": "faststart"}),
+    ("fragments.mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
+    ("-手语 1.MOV", "mpeg4", {}),
+    ("a.webm", "libvpx-vp9", {}),
+    ("a.avi", "mpeg4", {}),
+]
+
+
+def read(path):
+    return np.array(list(video.read_frames(path, video.count_frames(path))))
+
+
+def distance(a, b):
+    return np.abs(np.array(a, float) - np.array(b, float)).mean()
+
+
+@pytest.mark.parametrize("name, codec, options", FORMATS)
+def test_a_video_is_read_whole_or_not_at_all(tmp_path, name, codec, options):
+    synthetic.write_video(path := tmp_path / name, FRAMES, codec, **options)
+    assert [np.argmin([distance(frame, other) for other in FRAMES]) for frame in read(path)] == list(range(20))
+    whole = path.read_bytes()
+    for share in (0, 0.02, 0.3, 0.6, 0.9):
+        path.write_bytes(whole[: int(share * len(whole))])
+        with pytest.raises(UserError, match="truncated|empty"):
+            video.count_frames(path)
+
+
+def test_a_phones_rotation_flag(tmp_path):
+    synthetic.write_video(path := tmp_path / "phone.mp4", FRAMES)
+    content = bytearray(path.read_bytes())
+    at = content.index(b"tkhd") + 44  # the track's matrix: "turn 90 degrees clockwise to show"
+    content[at : at + 20] = struct.pack(">5i", 0, 1 << 16, 0, -1 << 16, 0)
+    path.write_bytes(content)
+    assert distance(read(path), np.rot90(FRAMES, -1, (1, 2))) < 4
+
+
+def test_a_video_trimmed_without_recoding(tmp_path):
+    synthetic.write_video(tmp_path / "whole.mp4", FRAMES)
+    with av.open(tmp_path / "whole.mp4") as source, av.open(tmp_path / "cut.mp4", "w") as cut:
+        stream = cut.add_stream_from_template(source.streams.video[0])
+        for packet in (packet for packet in source.demux() if packet.size):
+            packet.pts, packet.dts, packet.stream = (
+                packet.pts - 5 * packet.duration,
+                packet.dts - 5 * packet.duration,
+                stream,
+            )
+            cut.mux(packet)
+    assert distance(read(tmp_path / "cut.mp4"), FRAMES[5:]) < 4
+
+
+def test_a_playlist_is_not_followed(tmp_path):
+    synthetic.write_video(tmp_path / "a.mp4", FRAMES)
+    (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
+    with pytest.raises(UserError, match="not an mp4"):
+        video.count_frames(tmp_path / "list.mp4")
+
+
+def test_folders_as_people_keep_them(tmp_path):
+    for name, mode in {
+        "1.png": "RGB",
+        "2.PNG": "RGBA",
+        "3.png": "RGB",
+        "10.png": "L",
+        "._1.png": "L",
+        "cover.png": "L",
+    }.items():
+        Image.fromarray(BASE).convert(mode).save(tmp_path / name)
+    for name in (".DS_Store", "Thumbs.db", "notes.txt"):
+        (tmp_path / name).write_text("stray")
+    assert np.array_equal(read(tmp_path), [BASE, BASE, BASE, Image.fromarray(BASE).convert("L").convert("RGB")])
+    shutil.copy(tmp_path / "1.png", tmp_path / "1 copy.png")
+    with pytest.raises(UserError, match="more than one series"):
+        read(tmp_path)
+
+
+def test_a_photos_orientation_tag(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turn 90 degrees clockwise to show
+    Image.fromarray(BASE).save(tmp_path / "1.jpg", exif=exif)
+    assert distance(read(tmp_path)[0], np.rot90(BASE, -1)) < 4
+
+
+@pytest.mark.parametrize("kind", ["png", "jpg"])
+@pytest.mark.parametrize("share", [0, 0.7])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_damaged_frame_is_named(tmp_path, kind, share, workers):
+    synthetic.write_clip(tmp_path / "clip", 3, 48, 64, kind, 0)
+    file = tmp_path / f"clip/images0002.{kind}"
+    file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+    with pytest.raises(UserError, match=r"^\S+images0002.* cannot be read"):
+        list(data.Loader(32, workers=workers).batches(open_clips([file.parent] * 2), 2))
+
+
+@pytest.mark.parametrize("shape", [(260, 210), (512, 512), (720, 1280)])
+def test_evaluation_frames_equal_pillows(tmp_path, shape):
+    synthetic.write_clip(tmp_path / "clip", 2, *shape, "png", 0)
+    [clip] = open_clips([tmp_path / "clip"])
+    ours = baseline.NORMALISE.transforms[1](next(data.Loader(224).batches([clip], 1)).frames / 255)
+    assert (ours - baseline.load_clip(clip, 224, None)).abs().max() < 2.1 / 255 / 0.224  # two grey levels
+
+
+@given(st.floats(-30, 30), st.tuples(*[st.integers(-10, 10)] * 2), st.tuples(*[st.integers(0, 32)] * 2))
+def test_one_warp_equals_pillows_four_steps(angle, shift, corner):
+    frame = synthetic.picture(np.random.default_rng(1), 260, 210)
+    image = Image.fromarray(frame).rotate(angle, Image.Resampling.BILINEAR, translate=shift).resize((256, 256))
+    expected = image.crop((*corner, corner[0] + 224, corner[1] + 224))
+    ours = data.warp(data.resize(frame, 224)[None], (260, 210), angle, shift, corner, 224)
+    assert np.percentile(np.abs(ours[0].permute(1, 2, 0).numpy() - np.array(expected, float)), 90) <= 1  # edges aside
+
+
+def test_augmentation_is_drawn_once_a_clip_and_depends_only_on_its_seed(tmp_path):
+    for t in range(3):
+        Image.fromarray(BASE).save(tmp_path / f"{t}.png")
+    clips = open_clips([tmp_path] * 6)
+    [a], b = data.Loader(32).batches(clips, 6, range(6)), list(data.Loader(32, workers=2).batches(clips, 2, range(6)))
+    assert torch.equal(a.frames, torch.cat([batch.frames for batch in b]))
+    assert torch.equal(a.frames[0::3], a.frames[2::3]) and len(a.frames.unique(dim=0)) == 6
+
+
+@given(st.integers(1, 5000))
+def test_thinning_is_even(T):
+    kept = data.thin(T)
+    assert len(set(kept)) == min(T, 500) and (kept[0], kept[-1]) == (0, T - 1)
+    assert T == 1 or np.ptp(np.diff(kept)) <= 1
+
+
+def test_training_thins_descriptions_with_their_frames_and_translation_does_not(tmp_path, monkeypatch):
+    class Numbered:
+        def features(self, clip):
+            return np.arange(clip.frames, dtype=np.float32)[:, None]
+
+    monkeypatch.setattr(data, "MAX_FRAMES", 5)
+    for t in range(21):
+        Image.new("L", (8, 8), t).save(tmp_path / f"{t}.png")
+    loader, clips = data.Loader(32, Numbered()), open_clips([tmp_path])
+    [batch] = loader.batches(clips, 1)
+    assert batch.frames[:, 0, 0, 0].tolist() == batch.D.flatten().tolist() == [0, 5, 10, 15, 20]
+    _, frames, D = zip(*loader.pieces(clips), strict=True)
+    assert max(map(len, frames)) <= 8
+    assert torch.cat(frames)[:, 0, 0, 0].tolist() == torch.cat(D).flatten().tolist() == list(range(21))
