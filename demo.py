@@ -24,6 +24,8 @@ from support.cli import Argv, Flags, command, parse, say
 from support.sentences import read_sentences
 
 MLLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+STAGE_1 = "--image-size 48 --batch-size 8 --epochs 12 --lr 3e-4"
+STAGE_2 = "--epochs 14 --lr 3e-4"
 
 
 @dataclass
@@ -56,10 +58,8 @@ def main(argv: Argv) -> None:
     source = ["--data", str(data), "--lang", "en", *here]
     run("standin", standin.main, *source, *seed)
     run("describe", describe, *source, "--mllm", MLLM, "--max-new-tokens", "48")
-    run(
-        "pretrain", pretrain, *source, *seed, "--lm", str(lm), *["--image-size", "64", "--epochs", "10", "--lr", "1e-3"]
-    )
-    run("finetune", finetune, *here, *["--epochs", "15", "--lr", "1e-3"])
+    run("pretrain", pretrain, *source, *seed, "--lm", str(lm), *STAGE_1.split())
+    run("finetune", finetune, *here, *STAGE_2.split())
     with redirect_stdout(sys.stderr):
         run("evaluate", evaluate, *here, "--augmentation")
 

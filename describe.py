@@ -160,11 +160,11 @@ def settle(args: Options, dataset: Dataset, source: Store | None) -> dict[str, A
     args.prompt = PROMPTS.get(args.prompt.strip(), args.prompt)
     if args.frame_size is None:
         args.frame_size = 256 if dataset.layout == "CSL-Daily" else 0
-    for name in TEXT_SETTINGS if source else ():
-        assert source
-        if name in args.typed and getattr(args, name) != source.settings[name]:
-            raise UserError(f"the texts in {args.texts_from} were made with another {name}.")
-        setattr(args, name, source.settings[name])
+    if source:
+        for name in TEXT_SETTINGS:
+            if name in args.typed and getattr(args, name) != source.settings[name]:
+                raise UserError(f"the texts in {args.texts_from} were made with another {name}.")
+            setattr(args, name, source.settings[name])
     return {name: getattr(args, name) for name in (*TEXT_SETTINGS, "encoder", "pooling")}
 
 
@@ -175,7 +175,8 @@ def main(argv: Argv) -> None:
     source = Store(Path(args.texts_from)) if args.texts_from else None
     settings = settle(args, dataset, source)
     if not LEADER:  # the other ranks only answer
-        list(map(len, describe(iter([]), args, device)))
+        for _ in describe(iter([]), args, device):
+            pass
         return
     clips = [clip for split in dataset.splits for clip in dataset.clips(split)]
     with writing(folder, settings, source) as store:

@@ -54,7 +54,8 @@ def rouge_l(hypothesis: list[str], reference: list[str]) -> float:
 
 def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], lang: str) -> np.ndarray:
     """For each sentence: its matching 1- to 4-grams, all its 1- to 4-grams, both lengths, its ROUGE-L, and a 1."""
-    bleu, rows = BLEU(tokenize=tokenizer(lang), effective_order=True), []  # that option does not affect the counts
+    bleu = BLEU(tokenize=tokenizer(lang), effective_order=True)  # that option does not affect the counts
+    rows: list[list[float]] = []
     for hypothesis, reference in zip(hypotheses, references, strict=True):
         hyp, ref = words(hypothesis, lang), words(reference, lang)
         if max(len(hyp), len(ref)) > MAX_WORDS:
@@ -66,12 +67,12 @@ def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], lang: 
 
 def metrics(total: np.ndarray) -> dict[str, float]:
     """The scores of a corpus, from the sum of its sentences' counts. BLEU-n is corpus BLEU of order n."""
-    counts = total.round().astype(int).tolist()
-    bleu = {
-        f"bleu{n}": BLEU.compute_bleu(counts[:n], counts[4 : 4 + n], *counts[8:10], "exp", max_ngram_order=n).score
-        for n in (1, 2, 3, 4)
-    }
-    return bleu | {"rouge_l": float(100 * total[10] / total[11])}
+    counts, scores = total.round().astype(int).tolist(), {}
+    matching, ngrams, hyp_length, ref_length = counts[:4], counts[4:8], counts[8], counts[9]
+    for n in (1, 2, 3, 4):
+        bleu = BLEU.compute_bleu(matching[:n], ngrams[:n], hyp_length, ref_length, "exp", max_ngram_order=n)
+        scores[f"bleu{n}"] = bleu.score
+    return scores | {"rouge_l": float(100 * total[10] / total[11])}
 
 
 def score(hypotheses: Sequence[str], references: Sequence[str], lang: str) -> dict[str, float]:

@@ -6,11 +6,9 @@
 Run the same command again to resume. The shape letters are defined in model.py.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -67,12 +65,13 @@ def mmlp_loss(M: Tensor, L: Tensor, errors: Tensor, model: MMSLT, args: Options)
 
 
 def forward(net: nn.Module, model: MMSLT, tokenizer: Tokenizer, batch: Batch, args: Options) -> list[Tensor]:
-    """F.1 lines 6-8. Returns M̃, L̃ and Eq. (2) for each clip. `net` is `model`, inside DDP under torchrun."""
+    """F.1 lines 6-8. Returns each clip's M̃, L̃ and Eq. (2). `net` is `model`, inside DDP under torchrun."""
+    SL = [tokenizer.encode(text) for text in batch.texts]
     # fmt: off
-    D = batch.D                                                        # (N, C̄)   line 6, stored by describe.py
-    out = net(batch.frames, batch.lengths, D)                          #          lines 6-8: V, D̂, SE, M
-    M = average(out.SE if args.align == "adapter" else out.M, out.mask)  # (B, C')  line 8
-    L = model.psi_te([tokenizer.encode(text) for text in batch.texts])  # (B, C')  line 8
+    D = batch.D                                                           # (N, C̄)   line 6: ψ_de ran in describe.py
+    out = net(batch.frames, batch.lengths, D)                             #          lines 6-8: V, D̂, SE and M
+    M = average(out.SE if args.align == "adapter" else out.M, out.mask)   # (B, C')  line 8: M̃
+    L = model.psi_te(SL)                                                  # (B, C')  line 8: L̃
     # fmt: on
     if model.psi_dm is None or D is None:  # an ablation without the mapper has no Eq. (2)
         return [M, L, M.new_zeros(len(M))]
@@ -83,33 +82,39 @@ def pretrain(run: Run, args: Options) -> None:
     """Algorithm F.1. Its input, line 1, is `run.train`."""
     model, tokenizer = run.network()  # F.1 lines 2-3
     freeze(model.psi_dec)  # it has no part in this stage
-    if args.align != "encoder":  # what no loss reaches must be frozen, or DDP waits for its gradient
-        freeze(model.psi_enc, *([model.psi_ma, model.log_tau] if args.align == "none" else []))
+    if args.align != "encoder":  # in an ablation, freeze what no loss reaches, or DDP waits for its gradient
+        freeze(model.psi_enc)
+    if args.align == "none":
+        freeze(model.psi_ma, model.log_tau)
     net = run.start(adamw(model, args.lr, args.weight_decay))
 
     # fmt: off
-    for epoch in run.epochs():                                         # F.1 line 4
-        for batch in run.batches(epoch):                               # F.1 line 5
+    for epoch in run.epochs():                                       # F.1 line 4
+        for batch in run.batches(epoch):                             # F.1 line 5
             with run.autocast():
-                mine = forward(net, model, tokenizer, batch, args)     # F.1 lines 6-8
-            M, L, errors = (ranks.gather(x) for x in mine)             # all B clips, from every rank
-            losses = mmlp_loss(M, L, errors, model, args)              # Eqs. (2), (5), (6)
-            run.update(**losses)                                       # F.1 lines 9-10: L_DM ends at ψ_dm
+                mine = forward(net, model, tokenizer, batch, args)   # F.1 lines 6-8, on this rank's clips
+            M, L, errors = (ranks.gather(x) for x in mine)           # all B clips, from every rank
+            losses = mmlp_loss(M, L, errors, model, args)            # Eqs. (2), (5), (6)
+            run.update(**losses)                                     # F.1 lines 9-10; L_DM reaches ψ_vis and ψ_dm only
         with run.evaluating():
             loss = dev_loss(run, model, tokenizer, args)
-        run.end_epoch(dev_loss=loss)                                   # F.1 line 13: keeps the best epoch
+        run.end_epoch(dev_loss=loss)                                 # F.1 line 13: saves, and keeps the best epoch
     # fmt: on
 
 
 def dev_loss(run: Run, model: MMSLT, tokenizer: Tokenizer, args: Options) -> float:
-    """Eq. (6) on the dev split, in batches of about B that are the same for any number of ranks."""
-    rows = []
+    """Eq. (6) on the dev split, in batches of B that are the same for any number of ranks."""
+    mine: list[tuple] = []  # a clip's M̃, L̃ and Eq. (2)
     for batch in run.loader.batches(ranks.share(run.dev), args.batch_size // ranks.SIZE):
         with run.autocast():
-            rows += zip(*(x.cpu().numpy() for x in forward(model, model, tokenizer, batch, args)), strict=True)
-    columns = [torch.tensor(np.array(x), device=run.device) for x in zip(*ranks.collect(rows), strict=True)]
-    batches = zip(*(x.tensor_split(math.ceil(len(run.dev) / args.batch_size)) for x in columns), strict=True)
-    return sum(len(M) * mmlp_loss(M, L, errors, model, args)["loss"].item() for M, L, errors in batches) / len(run.dev)
+            M, L, errors = forward(model, model, tokenizer, batch, args)
+        mine += zip(M.tolist(), L.tolist(), errors.tolist(), strict=True)
+    clips, total = ranks.collect(mine), 0.0
+    for start in range(0, len(clips), args.batch_size):
+        columns = zip(*clips[start : start + args.batch_size], strict=True)
+        M, L, errors = (torch.tensor(column, device=run.device) for column in columns)
+        total += len(M) * mmlp_loss(M, L, errors, model, args)["loss"].item()
+    return total / len(clips)
 
 
 @command

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,12 @@ from support.language import Tokenizer
 BATCH_FRAMES = 16_000  # a batch of long clips has fewer of them
 
 
+class Features(NamedTuple):
+    V: Tensor | None  # (T, C)
+    D: Tensor | None  # (T, C̄), only for a network without a mapper
+    T: int
+
+
 class Translation(NamedTuple):
     text: str
     ids: list[int]
@@ -43,78 +49,71 @@ class Translator:
     ) -> None:
         self.model, self.tokenizer = for_inference(model), tokenizer
         self.beams, self.batch_size = beams, batch_size
-        positions = model.lm.config.max_position_embeddings
-        self.max_new_tokens = min(max_new_tokens, positions)
+        self.max_new_tokens = min(max_new_tokens, model.lm.config.max_position_embeddings)
 
     @classmethod
-    def load(
-        cls, checkpoint: str | Path, lm: str | None = None, lang: str | None = None, **search: int
-    ) -> "Translator":
+    def load(cls, path: str | Path, lm: str | None = None, lang: str | None = None, **search: int) -> "Translator":
         """From a checkpoint of finetune.py, or the authors'. `search` takes max_new_tokens, beams and batch_size."""
-        return cls(*Checkpoint.read(checkpoint, "finetune").network(ranks.device(), lm=lm, lang=lang), **search)
+        model, tokenizer = Checkpoint.read(path, "finetune").network(ranks.device(), lm=lm, lang=lang)
+        return cls(model, tokenizer, **search)
 
     def translate(self, clip: str | Path) -> str:
         """The sentence for a video file or a folder of frames."""
         return self.translate_clips(open_clips([clip]))[0].text
 
-    def split(self, clips: Sequence[Clip], loader: Loader) -> list[Translation]:
+    def split(self, clips: Sequence[Clip], loader: Loader | None = None) -> list[Translation]:
         """Each clip's translation, once, however many ranks share the work."""
-        check_lengths(clips, self.model.lm.config)
         return ranks.collect(self.translate_clips(ranks.share(clips), loader))
 
     @torch.no_grad()
     def translate_clips(self, clips: Sequence[Clip], loader: Loader | None = None) -> list[Translation]:
-        config, tokenizer = self.model.config, self.tokenizer
-        loader = loader or Loader(config.image_size)
-        if config.descriptions and not config.mapper and not loader.descriptions:
-            raise UserError("this checkpoint has no mapper, so it needs stored descriptions; use evaluate.py.")
-        check_lengths(clips, self.model.lm.config)
+        loader = loader or Loader(self.model.config.image_size)
+        self.check(clips, loader)
         order = sorted(range(len(clips)), key=lambda i: clips[i].frames)  # like with like, for little padding
-        features = iter(
-            progress(
-                self.features([clips[i] for i in order], loader), "translating", total=len(clips), unit="clip", delay=2
-            )
-        )
-        results = {}
-        while order:
-            longest = clips[order[: self.batch_size][-1]].frames
-            size = max(1, min(self.batch_size, BATCH_FRAMES // longest))
-            batch, order = order[:size], order[size:]
-            V, D = zip(*(next(features) for _ in batch), strict=True)
-            out = self.model.encode(join(V), [clips[i].frames for i in batch], join(D))  # F.2 lines 6-7
-            found = beam_search(
-                self.model, out.M, out.mask, tokenizer.prefix, tokenizer.eos, self.beams, self.max_new_tokens
-            )
-            for i, ids, M in zip(batch, found, average(out.M, out.mask).tolist(), strict=True):
-                results[i] = Translation(tokenizer.decode(ids), ids, M)
-        next(features, None)  # a clip is found whole, or not, after its last frame
+        results, batch = {}, {}
+        with progress(None, "translating", total=len(clips), unit="clip", delay=2) as bar:
+            for n, features in enumerate(self.features([clips[i] for i in order], loader)):
+                batch[order[n]] = features
+                if len(batch) >= min(self.batch_size, BATCH_FRAMES / features.T) or n == len(clips) - 1:
+                    results.update(zip(batch, self.decode(list(batch.values())), strict=True))
+                    batch = {}
+                bar.update()
         return [results[i] for i in range(len(clips))]
 
-    def features(self, clips: list[Clip], loader: Loader) -> Iterator[tuple[Tensor | None, Tensor | None]]:
-        """Each clip's V (F.2 line 5) and stored D, in order. Only a few frames are in memory at a time."""
-        pieces: dict[int, list] = defaultdict(list)
-        due = 0
+    def check(self, clips: Sequence[Clip], loader: Loader) -> None:
+        if self.model.config.descriptions and not self.model.psi_dm and not loader.descriptions:
+            raise UserError("this checkpoint has no mapper, so it needs stored descriptions; use evaluate.py.")
+        most = 4 * (self.model.lm.config.max_position_embeddings - 1)  # T' = ⌈T/4⌉ + 1 steps need a position each
+        for clip in clips:
+            if clip.frames > most:
+                raise UserError(f"{clip.path} has {clip.frames} frames, and the limit is {most}; cut it up.")
+
+    def features(self, clips: list[Clip], loader: Loader) -> Iterator[Features]:
+        """F.2 line 5 for each clip in turn. Only a few frames are in memory at a time."""
+        psi_vis, due = self.model.psi_vis, 0
+        pieces: dict[int, list[Features]] = defaultdict(list)
         for i, frames, D in loader.pieces(clips):
-            pieces[i].append((self.model.psi_vis.features(frames) if self.model.psi_vis else None, D, len(frames)))
-            while due < len(clips) and sum(piece[2] for piece in pieces[due]) == clips[due].frames:
-                V, D, _ = zip(*pieces.pop(due), strict=True)
-                yield join(V), join(D)
+            pieces[i].append(Features(psi_vis.features(frames) if psi_vis else None, D, len(frames)))
+            while due < len(clips) and sum(piece.T for piece in pieces[due]) == clips[due].frames:
+                yield join(pieces.pop(due))
                 due += 1
 
+    def decode(self, clips: list[Features]) -> list[Translation]:
+        """F.2 lines 6-8, with beam search."""
+        model, tokenizer, (V, D, _) = self.model, self.tokenizer, join(clips)
+        out = model.encode(V, [clip.T for clip in clips], D)
+        found = beam_search(model, out.M, out.mask, tokenizer.prefix, tokenizer.eos, self.beams, self.max_new_tokens)
+        pooled = average(out.M, out.mask).tolist()
+        return [Translation(tokenizer.decode(ids), ids, M) for ids, M in zip(found, pooled, strict=True)]
 
-def join(parts: Sequence) -> Tensor | None:
-    return None if parts[0] is None else torch.cat(list(parts))
+
+def join(parts: list[Features]) -> Features:
+    V, D, T = zip(*parts, strict=True)
+    return Features(None if V[0] is None else torch.cat(V), None if D[0] is None else torch.cat(D), sum(T))
 
 
 def open_clips(paths: Sequence[str | Path]) -> list[Clip]:
     return [Clip(str(path), Path(path), frames=video.count_frames(Path(path))) for path in paths]
-
-
-def check_lengths(clips: Sequence[Clip], lm_config: Any) -> None:
-    most = 4 * (lm_config.max_position_embeddings - 1)  # T' = ⌈T/4⌉ + 1 must not pass the last position
-    for clip in clips:
-        if clip.frames > most:
-            raise UserError(f"{clip.path} has {clip.frames} frames, and the limit is {most}; cut it into sentences.")
 
 
 @dataclass
@@ -138,11 +137,11 @@ def main(argv: Argv) -> None:
     saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
     say(f"Translating with {saved.path}.")
     model, tokenizer = saved.network(device, lm=args.lm, lang=args.lang)
-    check_lengths(clips, model.lm.config)
     translator = Translator(model, tokenizer, args.max_new_tokens, args.beams, args.batch_size)
-    translations = translator.split(clips, Loader(model.config.image_size))
-    for clip, translation in zip(clips, translations, strict=True) if LEADER else ():
-        print(f"{clip.name}\t{translation.text}")
+    translations = translator.split(clips)
+    if LEADER:
+        for clip, translation in zip(clips, translations, strict=True):
+            print(f"{clip.name}\t{translation.text}")
 
 
 if __name__ == "__main__":

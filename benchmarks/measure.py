@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import tee
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -87,14 +88,16 @@ class Bench:
 
     def busy(self) -> dict[str, Any]:
         """An epoch from batches that are already on the device, as a share of the same epoch with its loading."""
-        batches, kept = Loader.batches, []
+        batches = Loader.batches
+
+        copies: list[Iterator] = []
 
         def replay(loader: Loader, clips: list[Clip], batch_size: int, seeds: Any = None) -> Iterator:
             if not seeds or seeds[0][1] == 0:  # the dev split, and the warm-up
                 return batches(loader, clips, batch_size, seeds)
-            if seeds[0][1] == 2:
-                return iter(kept)
-            return (kept.append(batch) or batch for batch in batches(loader, clips, batch_size, seeds))
+            if seeds[0][1] == 1:
+                copies[:] = tee(batches(loader, clips, batch_size, seeds))
+            return copies.pop()
 
         with patch.object(Loader, "batches", replay):
             self.train("pretrain", epochs=3)

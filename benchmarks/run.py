@@ -12,7 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,7 +49,7 @@ def workloads(tiny: bool) -> dict[str, tuple]:
         "load_mp4": ([t // 4 + 1 for t in T[:8]], (720, 1280), "mp4"),
         "pretrain": (T * many,),
         "finetune": (T[:8] * many,),
-        "evaluate": (T * (4 if GPU else 2),),
+        "evaluate": (T * (4 if GPU else 1),),
         "translate": (one,),
         "translate_small_vocab": (one,),
         "describe": ([T[0], T[4], T[2]] if GPU else T[:1],),
@@ -142,7 +144,10 @@ def main(argv: Argv) -> None:
         (folder / "plan.json").write_text(json.dumps(plan))
         toy = {"d_model": 32, "layers": 1, "attention_heads": 2, "ffn_dim": 32, "vocab": 2400}
         if not all(key.startswith(("load", "describe")) for key in keys):
-            synthetic.write_mbart(folder / "lm", toy if args.tiny else synthetic.MBART_LARGE)
+            # In a process of its own, because a child's peak memory starts from its parent's.
+            sizes = toy if args.tiny else synthetic.MBART_LARGE
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                pool.submit(synthetic.write_mbart, folder / "lm", sizes).result()
         for key in keys:
             lengths, *frames = work[key]
             synthetic.write_dataset(folder / key, {"train": lengths, "dev": [2, 3]}, *frames)

@@ -42,7 +42,7 @@ class RunOptions(Config, DataOptions):
     descriptions_from: Annotated[str | None, "folder of another run's descriptions, or of the authors' files"] = None
     seed: Annotated[int, "decides the initial weights, the order, the augmentation and the dropout"] = 0
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "auto: bf16 or fp16 on a GPU, else fp32"] = "auto"
-    chunk_frames: Annotated[int | None, "frames in ψ_vis at a time; fewer take less memory (GPU 256, CPU 64)"] = None
+    chunk_frames: Annotated[int | None, "frames in ψ_vis at a time (default at 224 px: GPU 256, CPU 64)"] = None
     workers: Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)"] = None
     save_minutes: Annotated[float, "save this often, besides after each epoch"] = 15
     tensorboard: Annotated[bool, "also log to OUT/STAGE/tensorboard"] = False
@@ -66,7 +66,8 @@ class Run:
         self.step, self.best, self.seconds = 0, -math.inf, 0.0
         self.history: list[dict[str, Any]] = []
         self.sums: dict[str, Any] = {}  # of the logged losses, in this epoch
-        self.signal, self.board = 0, None
+        self.signal = 0  # the one that asked this rank to stop
+        self.board: Any = None
         cuda = self.device.type == "cuda"
         automatic = "fp32" if not cuda else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
         self.precision = automatic if args.precision == "auto" else args.precision
@@ -155,6 +156,7 @@ class Run:
     def epochs(self) -> Iterator[int]:
         yield from range(len(self.history), self.args.epochs)
         self.write_log()
+        ranks.from_leader(None)  # no rank goes on before the files are there
         say(f"{self.stage} has finished. The best epoch is in {self.folder / 'best.safetensors'}.")
 
     def batches(self, epoch: int) -> Iterator[Batch]:
@@ -192,7 +194,8 @@ class Run:
         """Cut the frames into chunks for ψ_vis, and keep the activations of as many as memory allows."""
         if psi_vis := self.model.psi_vis:
             cuda = self.device.type == "cuda"
-            size = self.args.chunk_frames or (256 if cuda else 64)
+            area = (self.args.image_size / 224) ** 2
+            size = self.args.chunk_frames or math.ceil((256 if cuda else 64) / area)
             psi_vis.chunks = math.ceil(frames / size)
             if cuda:
                 memory = torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction()
@@ -200,7 +203,7 @@ class Run:
                 memory = min(psutil.virtual_memory().total // ranks.LOCAL_SIZE, 16e9)
             # ResNet18 holds 23 MB for a 224 px frame in float32. All else fits in 13 GB, the first chunk included.
             depth = sum(weight.numel() for weight in psi_vis.parameters()) / 11.2e6 * (psi_vis.width / 512) ** 0.5
-            per_frame = 23e6 * depth * (self.args.image_size / 224) ** 2 / (1 if self.precision == "fp32" else 1.8)
+            per_frame = 23e6 * depth * area / (1 if self.precision == "fp32" else 1.8)
             spare = 0.0 if self.args.chunk_frames else max(0.0, 0.8 * (memory - 13e9))
             psi_vis.kept = -ranks.largest(-1 - int(spare / per_frame / size))[0]  # the least, as SyncBatchNorm needs
 
@@ -266,8 +269,9 @@ class Run:
         self.save()
         self.write_log()
         say(f"epoch {epoch}: " + ", ".join(f"{k} {v:.3f}" for k, v in scores.items()) + " (best)" * improved)
-        for name, value in (scores | {"lr": lr}).items() if self.board else ():
-            self.board.add_scalar(name, value, self.step)
+        if self.board:
+            for name, value in (scores | {"lr": lr}).items():
+                self.board.add_scalar(name, value, self.step)
 
     def write(self, name: str, tensors: dict[str, Tensor], **info: Any) -> None:
         if LEADER:

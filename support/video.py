@@ -1,7 +1,9 @@
 """Clips as people record them: a video file or a folder of frames in, upright RGB frames out."""
 
+import io
 import os
 import re
+import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import kornia_rs
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -107,19 +110,22 @@ def stamp(path: Path) -> int:
 
 def read_image(path: str) -> np.ndarray:
     try:
-        content = Path(path).read_bytes() if path.lower().endswith(".png") else b""
-        if content.startswith(b"\x89PNG"):  # FFmpeg's PNG decoder takes two thirds of Pillow's time
-            png: Any = av.CodecContext.create("png", "r")  # a used one would add this picture to its last
-            png.options, png.thread_count = {"max_pixels": str(MAX_PIXELS)}, 1
-            [frame] = png.decode(av.Packet(content))
-            return frame.to_ndarray(format="rgb24")
-        with Image.open(path, formats=["JPEG", "PNG", "BMP", "WEBP", "TIFF"]) as image:
+        with open(path, "rb") as file:
+            content = file.read()
+        if content.startswith(b"\x89PNG") and content[24:26] == b"\x08\x02":  # 8-bit RGB, as in PHOENIX14T
+            width, height = struct.unpack(">II", content[16:24])
+            if width * height <= MAX_PIXELS:
+                return kornia_rs.io.decode_image_png_u8(content, (height, width), "rgb")  # twice Pillow's speed
+        with Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "BMP", "WEBP", "TIFF"]) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError("it is over 8192 x 8192 pixels")
             ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white
+                return (np.array(image) >> 8).astype(np.uint8)[..., None].repeat(3, axis=2)
             return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-    except (OSError, ValueError, av.FFmpegError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path} cannot be read as a picture ({first_line(error)}).") from None
+    except Exception as error:  # kornia_rs raises nothing more specific
+        cause = "" if isinstance(error, Image.UnidentifiedImageError) else f" ({first_line(error)})"
+        raise UserError(f"{path} cannot be read as a picture{cause}.") from None
 
 
 def read_frames(path: Path, count: int, indices: Sequence[int] | None = None) -> Iterator[np.ndarray]:

@@ -94,6 +94,12 @@ def test_folders_as_people_keep_them(tmp_path):
         read(tmp_path)
 
 
+def test_the_fast_png_path_and_16_bit_grey(tmp_path):
+    Image.fromarray(BASE).save(tmp_path / "1.png", transparency=(1, 2, 3))
+    Image.fromarray(BASE[..., 0].astype(np.uint16) * 257).save(tmp_path / "2.png")
+    assert np.array_equal(read(tmp_path), [BASE, BASE[..., [0, 0, 0]]])
+
+
 def test_a_photos_orientation_tag(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6  # turn 90 degrees clockwise to show

@@ -1,0 +1,49 @@
+"""The docs cite only names, flags and files that exist."""
+
+import ast
+import importlib
+import re
+import shlex
+
+import pytest
+from helpers import ROOT
+
+from support.cli import parse
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SCRIPTS = "data|demo|describe|pretrain|finetune|evaluate|translate"
+
+
+def defined(body, prefix=""):
+    for node in body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield prefix + node.name
+            yield from defined(node.body, f"{prefix}{node.name}.")
+        elif isinstance(node, ast.Assign):
+            yield prefix + ast.unparse(node.targets[0])
+
+
+def everywhere(pattern):
+    return [(page, match) for page in PAGES for match in re.findall(pattern, page.read_text("utf-8"), re.MULTILINE)]
+
+
+def test_cited_names_exist():
+    cited = everywhere(r"([\w/]+\.py)::([\w.]*\w)")
+    assert len(cited) > 60
+    for page, (file, name) in cited:
+        assert name in set(defined(ast.parse((ROOT / file).read_text("utf-8")).body)), f"{page.name}: {file}::{name}"
+
+
+def test_links_lead_somewhere():
+    links = everywhere(r"\]\(([\w./]+)(?:#[\w-]+)?\)")
+    assert links and not [(page.name, target) for page, target in links if not (page.parent / target).exists()]
+
+
+def test_documented_commands_parse():
+    commands = everywhere(rf"(?:`|python |_node \d )({SCRIPTS})\.py( [^`#\n]*)")
+    assert len(commands) > 50
+    for page, (script, flags) in commands:
+        try:
+            parse(importlib.import_module(script).Options, shlex.split(flags), None)
+        except SystemExit:
+            pytest.fail(f"{page.name}: {script}.py{flags}")
