@@ -18,7 +18,8 @@ from support import ranks
 from support.cli import Argv, UserError, command, parse
 from support.language import IGNORE
 from support.optimizer import adamw
-from support.run import Run, RunOptions, stage_one
+from support.run import Run
+from support.settings import RunOptions, stage_one
 from translate import Translator
 
 

@@ -19,7 +19,8 @@ from support import ranks
 from support.cli import Argv, UserError, command, parse
 from support.language import Tokenizer
 from support.optimizer import adamw
-from support.run import Run, RunOptions
+from support.run import Run
+from support.settings import RunOptions
 
 
 @dataclass
@@ -114,6 +115,8 @@ def dev_loss(run: Run, model: MMSLT, tokenizer: Tokenizer, args: Options) -> flo
         columns = zip(*clips[start : start + args.batch_size], strict=True)
         M, L, errors = (torch.tensor(column, device=run.device) for column in columns)
         total += len(M) * mmlp_loss(M, L, errors, model, args)["loss"].item()
+        if start == 0:
+            run.similarity = similarity(M, L).tolist()  # for the report
     return total / len(clips)
 
 

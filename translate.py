@@ -70,7 +70,8 @@ class Translator:
         loader = loader or Loader(self.model.config.image_size)
         self.check(clips, loader)
         order = sorted(range(len(clips)), key=lambda i: clips[i].frames)  # like with like, for little padding
-        results, batch = {}, {}
+        results: dict[int, Translation] = {}
+        batch: dict[int, Features] = {}
         with progress(None, "translating", total=len(clips), unit="clip", delay=2) as bar:
             for n, features in enumerate(self.features([clips[i] for i in order], loader)):
                 batch[order[n]] = features

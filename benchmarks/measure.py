@@ -25,8 +25,8 @@ from model import MMSLT
 from support import checkpoint, hub, ranks
 from support.datasets import Clip, DataOptions, Dataset
 from support.descriptions import writing
+from support.files import read_log
 from support.language import Tokenizer
-from support.run import read_log
 from translate import Translator
 
 TOKENS = 21  # in a PHOENIX14T translation. Random weights never write </s>, so this is the limit.

@@ -1,10 +1,12 @@
 """Files that survive a crash: whole writes, and one writer at a time."""
 
+import json
 import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from support.cli import UserError
 
@@ -51,3 +53,8 @@ def lock(folder: Path) -> Iterator[None]:
                 raise
             raise UserError(f"another job is writing {folder}; wait for it, or choose another --out.") from None
         yield
+
+
+def read_log(folder: Path) -> list[dict[str, Any]]:
+    path = folder / "log.jsonl"
+    return [json.loads(line) for line in read_text(path).splitlines()] if path.exists() else []

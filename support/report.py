@@ -3,6 +3,7 @@
 import base64
 import difflib
 import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from support import video
 from support.cli import UserError
 from support.datasets import Clip
 from support.descriptions import open_descriptions
-from support.run import read_log
+from support.files import read_log, read_text
 from translate import Translation, Translator
 
 STRIP, MATRIX, EACH = 8, 24, 3  # frames shown of a clip, clips in the matrix, and clips in each group
@@ -92,18 +93,23 @@ def charts(out: Path) -> list[dict]:
     return found
 
 
-def matrix(clips: list[Clip], translations: list[Translation], translator: Translator) -> dict:
+def matrices(clips: list[Clip], translations: list[Translation], translator: Translator, out: Path) -> list[dict]:
+    """The cosines of Eq. (5): as stage 1 left them, if its folder is there, and for the evaluated checkpoint."""
     chosen = np.linspace(0, len(clips) - 1, min(len(clips), MATRIX)).round().astype(int)
-    limit = translator.model.lm.config.max_position_embeddings
-    L = translator.model.psi_te([translator.tokenizer.encode(clips[i].text)[:limit] for i in chosen]).cpu()
-    cosines = similarity(torch.tensor([translations[i].M for i in chosen]), L)
-    return {
-        "clips": [clips[i] for i in chosen],
-        "cosines": cosines.tolist(),
-        "low": cosines.min().item(),
-        "high": cosines.max().item(),
-        "hits": int((cosines.diag() >= cosines.amax(1)).sum()),
-    }
+    texts, limit = [clips[i].text for i in chosen], translator.model.lm.config.max_position_embeddings
+    L = translator.model.psi_te([translator.tokenizer.encode(text)[:limit] for text in texts]).cpu()
+    cosines = similarity(torch.tensor([translations[i].M for i in chosen]), L).tolist()
+    found = [matrix("After stage 2, which does not train on this loss", texts, cosines)]
+    if (stored := out / "pretrain/similarity.json").exists():
+        found.insert(0, matrix("After stage 1, on the first dev batch", **json.loads(read_text(stored))))
+    return found
+
+
+def matrix(title: str, texts: list[str], cosines: list[list[float]]) -> dict:
+    x = np.array(cosines)[:MATRIX, :MATRIX]
+    shades = ((x - x.min()) / (np.ptp(x) + 1e-9)) ** 2
+    rows = [(text, zip(row, shade, strict=True)) for text, row, shade in zip(texts, x, shades, strict=False)]
+    return {"title": title, "rows": rows, "low": x.min(), "high": x.max(), "hits": (x.diagonal() >= x.max(1)).sum()}
 
 
 def augmentations(clip: Clip, size: int) -> dict[str, list[str]]:
@@ -118,12 +124,13 @@ def augmentations(clip: Clip, size: int) -> dict[str, list[str]]:
 def page(found: dict, clips: list[Clip], translations: list[Translation], translator: Translator, args: Any) -> str:
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     checkpoint = Path(found["checkpoint"]).absolute()
+    run = checkpoint.parent.parent if checkpoint.parent.name == "finetune" else checkpoint  # a file holds no logs
     return jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         found=found,
         checkpoint="/".join(checkpoint.parts[-3:]),
         metrics=METRICS,
-        charts=charts(checkpoint.parent.parent) if checkpoint.parent.name == "finetune" else [],
-        matrix=matrix(clips, translations, translator),
+        charts=charts(run),
+        matrices=matrices(clips, translations, translator, run),
         groups=examples(clips, translations, found["lang"], args),
         augmentations=augmentations(clips[0], translator.model.config.image_size) if args.augmentation else {},
     )

@@ -11,44 +11,28 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from data import MAX_FRAMES, Batch, Loader
-from model import MMSLT, Config
+from model import MMSLT
 from support import checkpoint, files, ranks
 from support.checkpoint import Checkpoint
 from support.cli import LEADER, Stopped, UserError, differences, progress, say, stop
-from support.datasets import DataOptions, Dataset, repeats
+from support.datasets import Dataset, repeats
 from support.descriptions import open_descriptions
 from support.language import Tokenizer
+from support.memory import plan_chunks
 from support.optimizer import cosine
+from support.settings import FREE, RunOptions
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# What may change when a run resumes. The data, descriptions and language model are compared by content.
-FREE = {"out", "checkpoint", "workers", "precision", "chunk_frames", "save_minutes", "tensorboard", "skip_bad_clips"}
-FREE |= set(checkpoint.PATHS)
-
-
-@dataclass
-class RunOptions(Config, DataOptions):
-    descriptions_from: Annotated[str | None, "folder of another run's descriptions, or of the authors' files"] = None
-    seed: Annotated[int, "decides the initial weights, the order, the augmentation and the dropout"] = 0
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "auto: bf16 or fp16 on a GPU, else fp32"] = "auto"
-    chunk_frames: Annotated[int | None, "frames in ψ_vis at a time (default at 224 px: GPU 256, CPU 64)"] = None
-    workers: Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)"] = None
-    save_minutes: Annotated[float, "save this often, besides after each epoch"] = 15
-    tensorboard: Annotated[bool, "also log to OUT/STAGE/tensorboard"] = False
-    epochs: int = 0  # each stage declares these three with its own defaults
-    batch_size: int = 0
-    lr: float = 0
 
 
 class Run:
@@ -68,6 +52,7 @@ class Run:
         self.sums: dict[str, Any] = {}  # of the logged losses, in this epoch
         self.signal = 0  # the one that asked this rank to stop
         self.board: Any = None
+        self.similarity: list[list[float]] = []  # stage 1's cosines for the first dev batch, which the report shows
         cuda = self.device.type == "cuda"
         automatic = "fp32" if not cuda else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
         self.precision = automatic if args.precision == "auto" else args.precision
@@ -173,13 +158,16 @@ class Run:
         with progress(None, label, initial=self.step, total=per_epoch * args.epochs, unit="step") as bar:
             for batch in batches:
                 due = time.monotonic() - self.saved_at >= 60 * args.save_minutes
-                frames, due_somewhere, stopping = ranks.largest(len(batch.frames), due, self.signal)  # all ranks agree
+                due_somewhere, stopping = ranks.largest(due, self.signal)  # so that all ranks act at the same step
                 if due_somewhere or stopping:
                     self.settle()
                     self.save()
                 if stopping:
                     raise Stopped(stopping)
-                self.plan_chunks(frames)
+                if psi_vis := self.model.psi_vis:
+                    plan_chunks(
+                        psi_vis, len(batch.frames), args.image_size, args.chunk_frames, self.precision != "fp32"
+                    )
                 torch.manual_seed(digest([args.seed, self.step, ranks.RANK]))
                 yield batch
                 if self.device.type == "cpu" or self.step % 20 == 0:  # to look at a loss is to wait for the GPU
@@ -189,23 +177,6 @@ class Run:
                 bar.update()
         self.settle()
         self.seconds = time.monotonic() - started
-
-    def plan_chunks(self, frames: int) -> None:
-        """Cut the frames into chunks for ψ_vis, and keep the activations of as many as memory allows."""
-        if psi_vis := self.model.psi_vis:
-            cuda = self.device.type == "cuda"
-            area = (self.args.image_size / 224) ** 2
-            size = self.args.chunk_frames or math.ceil((256 if cuda else 64) / area)
-            psi_vis.chunks = math.ceil(frames / size)
-            if cuda:
-                memory = torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction()
-            else:
-                memory = min(psutil.virtual_memory().total // ranks.LOCAL_SIZE, 16e9)
-            # ResNet18 holds 23 MB for a 224 px frame in float32. All else fits in 13 GB, the first chunk included.
-            depth = sum(weight.numel() for weight in psi_vis.parameters()) / 11.2e6 * (psi_vis.width / 512) ** 0.5
-            per_frame = 23e6 * depth * area / (1 if self.precision == "fp32" else 1.8)
-            spare = 0.0 if self.args.chunk_frames else max(0.0, 0.8 * (memory - 13e9))
-            psi_vis.kept = -ranks.largest(-1 - int(spare / per_frame / size))[0]  # the least, as SyncBatchNorm needs
 
     def autocast(self) -> torch.autocast:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
@@ -266,6 +237,12 @@ class Run:
         if improved := merit >= self.best:  # best first: if last is never written, the epoch is merely run again
             self.best = merit
             self.write("best", checkpoint.trained(self.model), merit=merit, scores=dev, epoch=epoch)
+            if self.similarity and LEADER:
+                cosines = {
+                    "texts": [clip.text for clip in self.dev[: len(self.similarity)]],
+                    "cosines": self.similarity,
+                }
+                files.write(self.folder / "similarity.json", json.dumps(cosines))
         self.save()
         self.write_log()
         say(f"epoch {epoch}: " + ", ".join(f"{k} {v:.3f}" for k, v in scores.items()) + " (best)" * improved)
@@ -308,22 +285,3 @@ class Run:
 
 def digest(value: object) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
-
-
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "log.jsonl"
-    return [json.loads(line) for line in files.read_text(path).splitlines()] if path.exists() else []
-
-
-def stage_one(args: RunOptions, named: str | None) -> Checkpoint:
-    """The checkpoint that stage 2 starts from. `args` takes over its settings."""
-    folder = Path(args.out, "pretrain")
-    parent = Checkpoint.read(named or folder / "best.safetensors", "pretrain")
-    done, due = len(read_log(folder)), parent.settings["epochs"]
-    if not named and (folder / "last.safetensors").exists() and done < due:
-        raise UserError(
-            f"stage 1 has done {done} of its {due} epochs; finish it, or start from its best so far with "
-            f"--checkpoint {parent.path}."
-        )
-    parent.hand_down(args, (*checkpoint.NETWORK, *checkpoint.DATA, "seed", "skip_bad_clips"))
-    return parent

@@ -78,7 +78,7 @@ def write_dataset(folder: Path, seed: int) -> None:
         for n, (day, place, weather, strength) in enumerate(part):
             clip = folder / split / f"{n:03}"
             clip.mkdir(parents=True, exist_ok=True)
-            held = [sign for sign in (day, place, weather, strength) for _ in range(rng.randint(3, 5))]
+            held = [sign for sign in (day, place, weather, strength) for _ in range(rng.randint(4, 6))]
             for t, sign in enumerate(held):
                 (clip / f"{t:02}.png").write_bytes(pictures[sign])
             rows.append(f"{split}/{n:03},{strength} {weather} reaches the {place} on {day}\n")

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
 
@@ -52,7 +53,9 @@ def train(tokenizer: Tokenizer, sentences: list[str], steps: int) -> Any:
         source = pad_sequence(shuffled, batch_first=True, padding_value=config.pad_token_id)
         SL, labels = tokenizer.teacher_forcing(batch, None, model.device)
         optimizer.param_groups[0]["lr"] = cosine(step, steps, 2e-3) * min(1, (step + 1) / 30)
-        model(source, source != config.pad_token_id, decoder_input_ids=SL, labels=labels).loss.backward()
+        logits = model(source, source != config.pad_token_id, decoder_input_ids=SL).logits
+        # Smoothed as in stage 2, which would otherwise spend its few steps on making the frozen model less sure.
+        F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.2).backward()
         optimizer.step()
         optimizer.zero_grad()
     return model

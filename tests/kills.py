@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from helpers import command_line, describe_flags, differing, finetune_flags, pretrain_flags, saved, write_inputs  # noqa: E402
 
-from support.run import read_log  # noqa: E402
+from support.files import read_log  # noqa: E402
 
 
 def attempt(line, kill_after=None, rng=None):

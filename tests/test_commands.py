@@ -12,7 +12,7 @@ from helpers import ROOT, call, command_line, describe_flags, finetune_flags, la
 
 import evaluate
 from support.descriptions import connect
-from support.run import read_log
+from support.files import read_log
 
 
 def assert_same_first_step(a, b):

@@ -36,7 +36,7 @@ def test_the_page_is_complete_self_contained_and_escaped(inputs, trained, out):
     assert (out / "eval/test.ref.txt").read_text("utf-8").startswith(f"test0\t{hostile}\n")  # not decoded token ids
     assert "<script" not in page and "<img onerror" not in page and html.escape(hostile) in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="(.*?)"', page))
-    assert page.count("<polyline") == 5 and page.count("<td ") == 2 * 2
+    assert page.count("<polyline") == 5 and page.count("<td ") == 3 * 3 + 2 * 2
     assert Store(out).texts(clips_of(inputs / "data", "test")[0])[0] in page
     assert all(part in page for part in ["Best", "Typical", "Worst", "augmentation", f"{found['rouge_l']:.2f}"])
 

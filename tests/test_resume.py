@@ -14,7 +14,8 @@ from kills import survive
 import finetune
 import pretrain
 from support import files
-from support.run import Run, read_log
+from support.files import read_log
+from support.run import Run
 
 
 def interrupt(monkeypatch, step, action):

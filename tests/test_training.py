@@ -15,7 +15,8 @@ import pretrain
 import translate
 from benchmarks import synthetic
 from support import checkpoint, ranks
-from support.run import Run, read_log
+from support.files import read_log
+from support.run import Run
 
 
 def parts(names):
