@@ -24,8 +24,8 @@ from support.cli import Argv, Flags, command, parse, say
 from support.sentences import read_sentences
 
 MLLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-STAGE_1 = "--image-size 48 --batch-size 8 --epochs 10 --lr 3e-4"
-STAGE_2 = "--epochs 14 --lr 3e-4"
+STAGE_1 = "--image-size 48 --batch-size 8 --epochs 8 --lr 3e-4"
+STAGE_2 = "--epochs 10 --lr 3e-4"
 
 
 @dataclass

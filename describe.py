@@ -6,6 +6,7 @@
 Run the same command again to resume, with any number of ranks. Identical frames are described once.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,6 +65,7 @@ class MLLM:
     def __init__(self, args: Options, device: torch.device) -> None:
         half = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
         self.args, self.kind = args, "video" if args.video_frames else "image"
+        self.too_many = math.inf
         self.processor = hub.load(AutoProcessor, args.mllm)
         dtype = half if device.type == "cuda" else torch.float32
         self.model = hub.load_model(AutoModelForImageTextToText, args.mllm, dtype, device_map=device)
@@ -81,6 +83,17 @@ class MLLM:
             self.text = f"USER: <{self.kind}>\n{args.prompt} ASSISTANT:"
 
     def __call__(self, jobs: list[Job]) -> list[tuple[int, str]]:
+        """Describe them all, in smaller batches from now on if the GPU cannot hold this one."""
+        if len(jobs) < self.too_many:
+            try:
+                return self.generate(jobs)
+            except torch.OutOfMemoryError:
+                if len(jobs) == 1:
+                    raise
+                self.too_many = len(jobs)
+        return self(jobs[: len(jobs) // 2]) + self(jobs[len(jobs) // 2 :])
+
+    def generate(self, jobs: list[Job]) -> list[tuple[int, str]]:
         if self.kind == "image":
             media: dict[str, Any] = {"images": [[Image.fromarray(frames[0])] for _, frames in jobs]}
         else:

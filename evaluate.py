@@ -33,6 +33,12 @@ def by_character(lang: str) -> bool:
     return re.split("[-_]", lang.lower())[0] in ("zh", "zho", "cmn", "yue", "chinese", "ja", "jpn")
 
 
+def check_language(sentences: Sequence[str], lang: str) -> None:
+    text = "".join("".join(sentences).split())
+    if not by_character(lang) and len(re.findall("[\u4e00-\u9fff]", text)) > len(text) / 2:
+        raise UserError(f"the sentences are Chinese, which is scored by character; give --lang zh, not {lang}.")
+
+
 def words(sentence: str, lang: str) -> list[str]:
     """NFKC first: mBART's tokenizer turns ，？！ into ASCII, so the reference must be treated alike."""
     parts = unicodedata.normalize("NFKC", sentence).split()
@@ -67,12 +73,13 @@ def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], lang: 
 
 def metrics(total: np.ndarray) -> dict[str, float]:
     """The scores of a corpus, from the sum of its sentences' counts. BLEU-n is corpus BLEU of order n."""
-    counts, scores = total.round().astype(int).tolist(), {}
-    matching, ngrams, hyp_length, ref_length = counts[:4], counts[4:8], counts[8], counts[9]
+    *counts, rouge_sum, sentences = total.tolist()
+    *grams, hyp_length, ref_length = map(round, counts)
+    matching, ngrams, scores = grams[:4], grams[4:], {}
     for n in (1, 2, 3, 4):
         bleu = BLEU.compute_bleu(matching[:n], ngrams[:n], hyp_length, ref_length, "exp", max_ngram_order=n)
         scores[f"bleu{n}"] = bleu.score
-    return scores | {"rouge_l": float(100 * total[10] / total[11])}
+    return scores | {"rouge_l": 100 * rouge_sum / sentences}
 
 
 def score(hypotheses: Sequence[str], references: Sequence[str], lang: str) -> dict[str, float]:
@@ -92,9 +99,7 @@ def with_period(sentences: Sequence[str]) -> list[str]:
 
 def results(hypotheses: list[str], references: list[str], lang: str, period: bool, other: list[str] | None) -> dict:
     """The scores with all that is needed to publish them. `other` is a second system's hypotheses."""
-    text = "".join("".join(references).split())
-    if not by_character(lang) and len(re.findall("[\u4e00-\u9fff]", text)) > len(text) / 2:
-        raise UserError(f"the references are Chinese, which is scored by character; give --lang zh, not {lang}.")
+    check_language(references, lang)
     prepare = with_period if period else list
     counts = sentence_counts(prepare(hypotheses), prepare(references), lang)
     signature = BLEU(tokenize=tokenizer(lang), references=[[""]]).get_signature()
@@ -135,6 +140,7 @@ class Options(DataOptions):
     max_new_tokens: Annotated[int, "the longest translation"] = 150
     beams: Annotated[int, "of the search"] = 8
     batch_size: Annotated[int, "clips decoded together on a rank"] = 32
+    workers: Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)"] = None
     augmentation: Annotated[bool, "show a clip before and after augmentation in the report"] = False
     hyp: Annotated[str | None, "score this file of translations, and run no model"] = None
     ref: Annotated[str | None, "the references for --hyp: a text file, or an annotation table"] = None
@@ -159,11 +165,14 @@ def evaluate_split(args: Options) -> dict[str, Any]:
     from support.descriptions import open_descriptions
     from translate import Translator
 
-    device = ranks.start()
+    device, stem = ranks.start(), Path(args.out, "eval", args.split)
+    if args.compare and Path(args.compare).resolve() == stem.with_suffix(".txt").resolve():
+        raise UserError(f"this evaluation would replace {args.compare}; give it another --out.")
     saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
     saved.hand_down(args, DATA)
     dataset = Dataset(args)
     clips, lang = dataset.clips(args.split, scored=True), dataset.lang
+    check_language([clip.text for clip in clips], lang)
     references = Sentences([clip.text for clip in clips], [clip.name for clip in clips], f"the {args.split} split")
     other = paired_with(references, Path(args.compare)) if args.compare else None
     say(f"Translating {len(clips)} {args.split} clips of {args.data} with {saved.path}.")
@@ -171,14 +180,13 @@ def evaluate_split(args: Options) -> dict[str, Any]:
     needs_descriptions = model.config.descriptions and not model.config.mapper  # Table 3, rows 2 and 4
     descriptions = open_descriptions(args.out, args.descriptions_from, clips) if needs_descriptions else None
     translator = Translator(model, tokens, args.max_new_tokens, args.beams, args.batch_size)
-    translations = translator.split(clips, Loader(model.config.image_size, descriptions))
+    translations = translator.split(clips, Loader(model.config.image_size, descriptions, args.workers))
     hypotheses = [translation.text for translation in translations]
 
     found = results(hypotheses, references.texts, lang, args.period, other)
     found |= {"split": args.split, "skipped": [clip.name for clip in dataset.skipped], "checkpoint": str(saved.path)}
     found |= {"beams": args.beams, "max_new_tokens": args.max_new_tokens}
     if LEADER:
-        stem = Path(args.out, "eval", args.split)
         with files.lock(stem.parent):
             for suffix, texts in ((".txt", hypotheses), (".ref.txt", references.texts)):
                 files.write(

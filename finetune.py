@@ -61,7 +61,7 @@ def finetune(run: Run, args: Options) -> None:
             with run.autocast():
                 out = net(batch.frames, batch.lengths, batch.D, SL)             # F.2 lines 5-8
             loss = translation_loss(out.logits, labels, args.label_smoothing)   # Eq. (7)
-            run.update(loss)                                                    # F.2 line 9
+            run.update(loss)                                                    # F.2 line 9: backward, then AdamW
         with run.evaluating():
             translations = Translator(model, tokenizer, args.max_new_tokens).split(run.dev, run.loader)
         scores = score([t.text for t in translations], [clip.text for clip in run.dev], tokenizer.lang)
@@ -74,6 +74,8 @@ def main(argv: Argv) -> None:
     args = parse(Options, argv, __doc__)
     if args.label_smoothing >= 1:
         raise UserError("--label-smoothing must be less than 1.")
+    if args.from_scratch and args.descriptions and args.mapper:
+        raise UserError("only stage 1 trains the mapper, so --from-scratch needs --no-mapper or --no-descriptions.")
     parent = None if args.from_scratch else stage_one(args, args.checkpoint)
     with Run("finetune", args, metric="dev_bleu4", parent=parent) as run:
         finetune(run, args)

@@ -3,7 +3,7 @@
     lm = AutoModelForSeq2SeqLM.from_pretrained(Config.lm)
     out = MMSLT(Config(), lm)(frames, lengths)
 
-Letters in the shape comments:
+Start reading at `MMSLT.encode`. The letters in the shape comments are the paper's, but for S, N and U (its T̄):
 
     B   clips in a batch           S   side of a frame (224)     C   width of a visual feature (512)
     T   frames in one clip         U   tokens in a sentence      C̄   width of a description feature (768)
@@ -13,6 +13,7 @@ The clips of a batch lie end to end, (N, ...), until the adapter is done, so no 
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
@@ -34,11 +35,11 @@ class Config:
 
     lm: Annotated[str, "language model: a Hugging Face ID or a folder"] = "facebook/mbart-large-50-many-to-many-mmt"
     backbone: Annotated[str, "ψ_vis: one of torchvision's ResNets"] = "resnet18"
-    imagenet: Annotated[bool, "start ψ_vis from random weights"] = True
+    imagenet: Annotated[bool, "start ψ_vis from ImageNet's weights"] = True
     image_size: Annotated[int, "S, the side of the crop that ψ_vis sees"] = 224
-    descriptions: Annotated[bool, "use the video alone (Table 3)"] = True
-    mapper: Annotated[bool, "give ψ_ma the true descriptions D in place of D̂ (Table 3)"] = True
-    video: Annotated[bool, "use the descriptions alone; goes with --no-mapper (Table 4)"] = True
+    descriptions: Annotated[bool, "use descriptions (Table 3)"] = True
+    mapper: Annotated[bool, "predict D̂ with ψ_dm; without it ψ_ma gets the true D (Table 3)"] = True
+    video: Annotated[bool, "use the video; without it, add --no-mapper (Table 4)"] = True
     lora: Annotated[Literal["both", "encoder", "decoder", "none"], "where LoRA goes (Table C.3)"] = "both"
     temporal: Annotated[Literal["joint", "separate"], "one convolution for V ⊕ D̂, or one each (Table C.4)"] = "joint"
     description_width: int = 768  # C̄, which the description encoder decides
@@ -69,7 +70,7 @@ class VisualEncoder(nn.Module):
         self.backbone.to(memory_format=torch.channels_last)
         self.register_buffer("mean", 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1), persistent=False)
-        self.chunks, self.kept = 1, 1  # a training run sets these at each step, to fit the device
+        self.chunks, self.kept = 1, 1  # support/memory.py sets these at each training step, to fit the device
 
     def features(self, frames: Tensor, update_statistics: bool = True) -> Tensor:
         """uint8 (N, 3, S, S) -> (N, C)"""
@@ -108,9 +109,15 @@ class TemporalBlock(nn.Module):
         return [F.max_pool1d(clip, 2) for clip in steps.split([clip.shape[1] for clip in clips], dim=1)]
 
 
+def adapter_steps(T: int) -> int:
+    """T', the length of a clip of T frames after the adapter."""
+    return math.ceil(T / 4) + 1
+
+
 def repeat_edges(clip: Tensor) -> Tensor:
     """(T, width) -> (width, 4⌈T/4⌉ + 16). The two blocks use up these copies and leave T' steps, for any T ≥ 1."""
-    return F.pad(clip.T, (8, 8 + -len(clip) % 4), mode="replicate")
+    T = len(clip)
+    return F.pad(clip.T, (8, 8 + 4 * math.ceil(T / 4) - T), mode="replicate")
 
 
 class ModalityAdapter(nn.Module):
@@ -209,7 +216,7 @@ class MMSLT(nn.Module):
         D_hat = self.psi_dm(V) if self.psi_dm else D                               # (N, C̄)       Eq. (1)
         both = torch.cat([x for x in (V, D_hat) if x is not None], dim=1)          # (N, C + C̄)   V ⊕ D̂
         SE = self.psi_ma(both, lengths)                                            # (B, T', C')  Eq. (3)
-        steps = torch.tensor([(T + 3) // 4 + 1 for T in lengths])                  # (B,)         each clip's T'
+        steps = torch.tensor([adapter_steps(T) for T in lengths])                  # (B,)         each clip's T'
         mask = (torch.arange(SE.shape[1]) < steps[:, None]).to(SE.device, non_blocking=True)
         M = self.psi_enc(inputs_embeds=SE, attention_mask=mask).last_hidden_state  # (B, T', C')  Eq. (4)
         # fmt: on

@@ -43,40 +43,40 @@ def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "
     return torch.stack([clip.mean() for clip in distance.split(lengths)])
 
 
-def similarity(M: Tensor, L: Tensor) -> Tensor:
+def similarity(M_tilde: Tensor, L_tilde: Tensor) -> Tensor:
     """sim(M̃_j, L̃_k), the cosine, for each clip j and sentence k: (B, B)."""
-    return F.normalize(M, dim=1) @ F.normalize(L, dim=1).T
+    return F.normalize(M_tilde, dim=1) @ F.normalize(L_tilde, dim=1).T
 
 
-def alignment_loss(M: Tensor, L: Tensor, tau: Tensor) -> Tensor:
+def alignment_loss(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor) -> Tensor:
     """Eq. (5): each clip must pick its sentence from the batch, and each sentence its clip. M̃ and L̃ are (B, C')."""
-    logits = similarity(M, L) / tau
+    logits = similarity(M_tilde, L_tilde) / tau
     own = torch.arange(len(logits), device=logits.device)
     return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
 
 
-def mmlp_loss(M: Tensor, L: Tensor, errors: Tensor, model: MMSLT, args: Options) -> dict[str, Tensor]:
+def mmlp_loss(M_tilde: Tensor, L_tilde: Tensor, errors: Tensor, model: MMSLT, args: Options) -> tuple[Tensor, dict]:
     """Eq. (6) and its two terms, from the M̃, L̃ and Eq. (2) of every clip in the batch."""
     tau = model.log_tau.exp().clamp(min=0.01)
-    loss_align = alignment_loss(M, L, tau) if args.align != "none" else M.new_zeros(())  # Eq. (5)
+    loss_align = alignment_loss(M_tilde, L_tilde, tau) if args.align != "none" else M_tilde.new_zeros(())  # Eq. (5)
     loss_dm = errors.mean()  # Eq. (2)
     # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1 is tuned to that.
     loss = loss_align + args.lam * loss_dm / args.description_width  # Eq. (6)
-    return {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}
+    return loss, {"loss_align": loss_align, "loss_dm": loss_dm}
 
 
 def forward(net: nn.Module, model: MMSLT, tokenizer: Tokenizer, batch: Batch, args: Options) -> list[Tensor]:
     """F.1 lines 6-8. Returns each clip's M̃, L̃ and Eq. (2). `net` is `model`, inside DDP under torchrun."""
     SL = [tokenizer.encode(text) for text in batch.texts]
     # fmt: off
-    D = batch.D                                                           # (N, C̄)   line 6: ψ_de ran in describe.py
-    out = net(batch.frames, batch.lengths, D)                             #          lines 6-8: V, D̂, SE and M
-    M = average(out.SE if args.align == "adapter" else out.M, out.mask)   # (B, C')  line 8: M̃
-    L = model.psi_te(SL)                                                  # (B, C')  line 8: L̃
+    out = net(batch.frames, batch.lengths, batch.D)         #          lines 6-8: V, D̂, SE, M; describe.py made D
+    aligned = out.SE if args.align == "adapter" else out.M  # (B, T', C')
+    M_tilde = average(aligned, out.mask)                    # (B, C')  line 8
+    L_tilde = model.psi_te(SL)                              # (B, C')  line 8
     # fmt: on
-    if model.psi_dm is None or D is None:  # an ablation without the mapper has no Eq. (2)
-        return [M, L, M.new_zeros(len(M))]
-    return [M, L, description_loss(out.D_hat, D, batch.lengths, args.dm_loss)]
+    if model.psi_dm is None or batch.D is None:  # an ablation without the mapper has no Eq. (2)
+        return [M_tilde, L_tilde, M_tilde.new_zeros(len(M_tilde))]
+    return [M_tilde, L_tilde, description_loss(out.D_hat, batch.D, batch.lengths, args.dm_loss)]
 
 
 def pretrain(run: Run, args: Options) -> None:
@@ -90,16 +90,17 @@ def pretrain(run: Run, args: Options) -> None:
     net = run.start(adamw(model, args.lr, args.weight_decay))
 
     # fmt: off
-    for epoch in run.epochs():                                       # F.1 line 4
-        for batch in run.batches(epoch):                             # F.1 line 5
+    for epoch in run.epochs():                                              # F.1 line 4
+        for batch in run.batches(epoch):                                    # F.1 line 5
             with run.autocast():
-                mine = forward(net, model, tokenizer, batch, args)   # F.1 lines 6-8, on this rank's clips
-            M, L, errors = (ranks.gather(x) for x in mine)           # all B clips, from every rank
-            losses = mmlp_loss(M, L, errors, model, args)            # Eqs. (2), (5), (6)
-            run.update(**losses)                                     # F.1 lines 9-10; L_DM reaches ψ_vis and ψ_dm only
+                mine = forward(net, model, tokenizer, batch, args)          # F.1 lines 6-8, on this rank's clips
+            M_tilde, L_tilde, errors = (ranks.gather(x) for x in mine)      # all B clips, from every rank
+            loss, terms = mmlp_loss(M_tilde, L_tilde, errors, model, args)  # Eqs. (2), (5), (6)
+            # One backward pass and one AdamW step do both lines, because L_DM depends on ψ_vis and ψ_dm alone.
+            run.update(loss, log=terms)                                     # F.1 lines 9-10
         with run.evaluating():
-            loss = dev_loss(run, model, tokenizer, args)
-        run.end_epoch(dev_loss=loss)                                 # F.1 line 13: saves, and keeps the best epoch
+            on_dev = dev_loss(run, model, tokenizer, args)
+        run.end_epoch(dev_loss=on_dev)                                      # F.1 line 13: keeps the best epoch
     # fmt: on
 
 
@@ -108,15 +109,15 @@ def dev_loss(run: Run, model: MMSLT, tokenizer: Tokenizer, args: Options) -> flo
     mine: list[tuple] = []  # a clip's M̃, L̃ and Eq. (2)
     for batch in run.loader.batches(ranks.share(run.dev), args.batch_size // ranks.SIZE):
         with run.autocast():
-            M, L, errors = forward(model, model, tokenizer, batch, args)
-        mine += zip(M.tolist(), L.tolist(), errors.tolist(), strict=True)
+            M_tilde, L_tilde, errors = forward(model, model, tokenizer, batch, args)
+        mine += zip(M_tilde.tolist(), L_tilde.tolist(), errors.tolist(), strict=True)
     clips, total = ranks.collect(mine), 0.0
     for start in range(0, len(clips), args.batch_size):
         columns = zip(*clips[start : start + args.batch_size], strict=True)
-        M, L, errors = (torch.tensor(column, device=run.device) for column in columns)
-        total += len(M) * mmlp_loss(M, L, errors, model, args)["loss"].item()
+        M_tilde, L_tilde, errors = (torch.tensor(column, device=run.device) for column in columns)
+        total += len(M_tilde) * mmlp_loss(M_tilde, L_tilde, errors, model, args)[0].item()
         if start == 0:
-            run.similarity = similarity(M, L).tolist()  # for the report
+            run.similarity = similarity(M_tilde, L_tilde).tolist()  # for the report
     return total / len(clips)
 
 

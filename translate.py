@@ -26,7 +26,7 @@ from support.checkpoint import Checkpoint
 from support.cli import LEADER, Argv, Flags, UserError, command, parse, progress, say
 from support.datasets import Clip
 from support.inference import for_inference
-from support.language import Tokenizer
+from support.language import Tokenizer, check_frames
 
 BATCH_FRAMES = 16_000  # a batch of long clips has fewer of them
 
@@ -84,10 +84,7 @@ class Translator:
     def check(self, clips: Sequence[Clip], loader: Loader) -> None:
         if self.model.config.descriptions and not self.model.psi_dm and not loader.descriptions:
             raise UserError("this checkpoint has no mapper, so it needs stored descriptions; use evaluate.py.")
-        most = 4 * (self.model.lm.config.max_position_embeddings - 1)  # T' = ⌈T/4⌉ + 1 steps need a position each
-        for clip in clips:
-            if clip.frames > most:
-                raise UserError(f"{clip.path} has {clip.frames} frames, and the limit is {most}; cut it up.")
+        check_frames(clips, self.model.lm.config.max_position_embeddings)
 
     def features(self, clips: list[Clip], loader: Loader) -> Iterator[Features]:
         """F.2 line 5 for each clip in turn. Only a few frames are in memory at a time."""
@@ -127,6 +124,7 @@ class Options(Flags):
     max_new_tokens: Annotated[int, "the longest translation"] = 150
     beams: Annotated[int, "of the search"] = 8
     batch_size: Annotated[int, "clips decoded together"] = 32
+    workers: Annotated[int | None, "loader processes (default: the spare cores beside a GPU)"] = None
 
 
 @command
@@ -139,7 +137,7 @@ def main(argv: Argv) -> None:
     say(f"Translating with {saved.path}.")
     model, tokenizer = saved.network(device, lm=args.lm, lang=args.lang)
     translator = Translator(model, tokenizer, args.max_new_tokens, args.beams, args.batch_size)
-    translations = translator.split(clips)
+    translations = translator.split(clips, Loader(model.config.image_size, workers=args.workers))
     if LEADER:
         for clip, translation in zip(clips, translations, strict=True):
             print(f"{clip.name}\t{translation.text}")

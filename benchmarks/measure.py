@@ -1,5 +1,6 @@
 """One side of one row of the benchmark. run.py starts a process for each, so none inherits another's caches or heap."""
 
+import gc
 import json
 import random
 import resource
@@ -77,13 +78,18 @@ class Bench:
         """Ours is the real command with its default flags, and the time is the one in its log."""
         if not self.ours:
             return {"seconds": baseline.train(stage, *self.network(), self.clips, epochs), "items": len(self.clips)}
-        flags = ["--data", self.data, "--out", self.data, "--lm", self.folder / "lm", "--lang", "de", "--no-imagenet"]
+        first = self.data if stage == "pretrain" else self.folder / f"{self.key}_start"
+        flags = ["--data", first, "--out", first, "--lm", self.folder / "lm", "--lang", "de", "--no-imagenet"]
         flags += ["--image-size", self.size, "--epochs", epochs]
-        if stage == "pretrain":
-            synthetic.write_descriptions(self.data, self.data / "descriptions")
-            pretrain.main(list(map(str, flags)))
-        else:
-            finetune.main([*map(str, flags), "--from-scratch", "--max-new-tokens", "2"])
+        if stage == "finetune":  # a stage 1 to start from, on a few frames
+            synthetic.write_dataset(first, {"train": [2, 3], "dev": [4]})
+            flags += ["--batch-size", 2]
+        synthetic.write_descriptions(first, first / "descriptions")
+        pretrain.main(list(map(str, flags)))
+        if stage == "finetune":
+            gc.collect()
+            flags = ["--data", self.data, "--out", self.data, "--checkpoint", first / "pretrain/best.safetensors"]
+            finetune.main(list(map(str, [*flags, "--epochs", epochs, "--max-new-tokens", 2])))
         return {"seconds": read_log(self.data / stage)[-1]["train_seconds"], "items": len(self.clips)}
 
     def busy(self) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 import argparse
 import dataclasses
 import functools
+import io
 import math
 import os
 import re
 import signal
 import sqlite3
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -19,6 +21,7 @@ from tqdm import tqdm
 
 Argv = Sequence[str] | None
 LEADER = os.environ.get("RANK", "0") == "0"  # the one process that speaks and writes
+SUCCEEDED = threading.Event()  # whether the last command ran to its end
 BARS: WeakSet[tqdm] = WeakSet()
 MAY_BE_ZERO = {"lam", "weight_decay", "label_smoothing", "seed", "workers", "save_minutes", "frame_size", "retries"}
 
@@ -57,6 +60,7 @@ def parse(options: type[AnyFlags], argv: Argv, doc: str | None) -> AnyFlags:
         if default is not None and isinstance(default, str | int | float) and kind is not bool:
             text += f" (default: {default})"
         if kind is bool:
+            text = f"do not {text}" if default else text
             parser.add_argument(flag(name, not default), dest=name, action="store_const", const=not default, help=text)
         elif get_origin(kind) is Literal:
             parser.add_argument(flag(name), choices=get_args(kind), help=text)
@@ -114,9 +118,13 @@ def command(main: Callable[[Argv], None]) -> Callable[..., None]:
 
     @functools.wraps(main)
     def run(argv: Argv = None) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # sentences are UTF-8 whatever the locale
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         before = signal.signal(signal.SIGTERM, stop)
         try:
+            SUCCEEDED.clear()
             main(argv)
+            SUCCEEDED.set()
         except KeyboardInterrupt as interrupt:
             say("Stopped. Run the same command to go on.")
             sys.exit(128 + (interrupt.args or [signal.SIGINT])[0])

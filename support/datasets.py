@@ -68,6 +68,10 @@ class Clip:
         return video.stamp(self.path)
 
 
+def clip_name(cell: str) -> str:
+    return str(PurePosixPath(cell.replace("\\", "/"))) if cell else ""
+
+
 def levels(top: Path, depth: int = 4) -> Iterator[list[Path]]:
     """`top`, then the folders in it, then those in them. Folders of clips, with their many entries, are not entered."""
     level = [top]
@@ -78,7 +82,7 @@ def levels(top: Path, depth: int = 4) -> Iterator[list[Path]]:
         level = [path for path in level if path.is_dir() and not path.name.startswith((".", "__MACOSX"))]
 
 
-def entries(folder: Path, most: int = 100) -> list[str]:
+def entries(folder: Path, most: int | None = 100) -> list[str]:
     if not os.access(folder, os.R_OK):
         return []
     with os.scandir(folder) as listing:
@@ -118,13 +122,12 @@ class Dataset:
 
     def recognise(self) -> tuple[str, dict[str, Path]]:
         for level in levels(self.top):
-            files = [
-                folder / name for folder in level for name in entries(folder, 10**6 if folder == self.top else 100)
-            ]
+            files = [(folder, name) for folder in level for name in entries(folder, None)]
             for layout, pattern in LAYOUTS.items():
                 found: dict[str, Path] = {}
-                for file in files:
-                    if match := re.fullmatch(pattern, file.name.lower()):
+                for folder, name in files:
+                    if match := re.fullmatch(pattern, name.lower()):
+                        file = folder / name
                         split = "dev" if match["split"].startswith("val") else match["split"]
                         if found.setdefault(split, file) != file:
                             raise UserError(f"both {found[split]} and {file} could be the {split} split; keep one.")
@@ -141,7 +144,9 @@ class Dataset:
 
     @property
     def lang(self) -> str:
-        if not (lang := self.args.lang or LANGUAGES.get(self.layout)):
+        known, typed = LANGUAGES.get(self.layout), self.args.typed
+        other_data = "data" in typed and "lang" not in typed  # then a language handed down by a checkpoint yields
+        if not (lang := known if known and other_data else self.args.lang or known):
             raise UserError("name the language of the sentences with --lang, for example --lang en.")
         return lang
 
@@ -200,7 +205,7 @@ class Dataset:
         for where, (cell, text) in read_table(file, "video", "text"):
             if re.search(r"\n.*\.(mp4|mov|webm|mkv|avi)\s*[,;\t|]", text, re.IGNORECASE):
                 raise UserError(f'{where}: an unclosed quote (") has swallowed the next row.')
-            name = str(PurePosixPath(cell.replace("\\", "/"))) if cell else ""
+            name = clip_name(cell)
             # macOS may store é as e and an accent, while the table has it as one character, or the reverse.
             spellings = (root / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
             path = root / name if name.isascii() else next(filter(os.path.exists, spellings), root / name)

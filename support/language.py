@@ -30,6 +30,13 @@ def load_lm(name: str) -> Any:
     return hub.load_model(AutoModelForSeq2SeqLM, name, config=config)
 
 
+def check_frames(clips: Sequence[Clip], positions: int) -> None:
+    most = 4 * (positions - 1)  # each of the T' = ⌈T/4⌉ + 1 steps needs a position
+    for clip in clips:
+        if clip.frames > most:
+            raise UserError(f"{clip.path} has {clip.frames} frames, and the limit is {most}; cut it into sentences.")
+
+
 class Tokenizer:
     def __init__(self, name: str, lang: str) -> None:
         self.lang, self.inner = lang, hub.load(AutoTokenizer, name)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from support.cli import UserError
+from support.cli import SUCCEEDED, UserError
 
 T = TypeVar("T")
 RANK = int(os.environ.get("RANK", 0))
@@ -40,8 +40,13 @@ def start() -> torch.device:
     if SIZE > 1 and not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, timeout=timedelta(minutes=30))
-        atexit.register(dist.destroy_process_group)
+        atexit.register(leave)
     return device()
+
+
+def leave() -> None:
+    if SUCCEEDED.is_set() or not torch.cuda.is_available():  # after an error, NCCL would wait for the other ranks
+        dist.destroy_process_group()
 
 
 def share(items: Sequence[T]) -> Sequence[T]:

@@ -21,13 +21,14 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from data import MAX_FRAMES, Batch, Loader
+from evaluate import check_language
 from model import MMSLT
 from support import checkpoint, files, ranks
 from support.checkpoint import Checkpoint
 from support.cli import LEADER, Stopped, UserError, differences, progress, say, stop
 from support.datasets import Dataset, repeats
 from support.descriptions import open_descriptions
-from support.language import Tokenizer
+from support.language import Tokenizer, check_frames
 from support.memory import plan_chunks
 from support.optimizer import cosine
 from support.settings import FREE, RunOptions
@@ -64,6 +65,7 @@ class Run:
         args.lang = dataset.lang
         self.train, self.dev = dataset.clips("train"), dataset.clips("dev")
         clips = self.train + self.dev
+        check_language([clip.text for clip in self.dev], args.lang)
         if len(self.train) < args.batch_size:
             raise UserError(f"{len(self.train)} training clips are less than one batch; lower --batch-size.")
         if twice := repeats(clips):
@@ -79,7 +81,9 @@ class Run:
         self.identity = {key: value for key, value in self.settings.items() if key not in FREE}
         self.identity["the data's checksum"] = digest([(clip.name, clip.text, clip.frames) for clip in clips])
         self.identity["describe.py's settings"] = descriptions.settings if descriptions else None
-        self.identity["stage 1's checksum"] = digest(self.parent.info["identity"]) if self.parent else None
+        if self.parent:
+            self.identity["stage 1's settings"] = digest(self.parent.info["identity"])
+            self.identity["stage 1's weights"] = checkpoint.checksum(self.parent.tensors, {})
 
     def __enter__(self) -> "Run":
         with ExitStack() as self.closing:
@@ -90,6 +94,8 @@ class Run:
                 self.saved = {path.stem: Checkpoint.read(path, self.stage) for path in paths if path.exists()}
             self.saved = ranks.from_leader(self.saved)
             for saved in self.saved.values():
+                if "checkpoint" in self.args.typed:  # it may be the best so far of a stage 1 that has since gone on
+                    saved.info["identity"].pop("stage 1's weights", None)
                 if changed := differences(saved.info["identity"], self.identity):
                     raise UserError(f"{self.folder} holds a run with other settings ({changed}); choose another --out.")
             self.closing = self.closing.pop_all()
@@ -105,6 +111,7 @@ class Run:
         else:
             model, tokenizer = checkpoint.build(self.settings, self.device, fresh="last" not in self.saved)
         tokenizer.check_lengths(self.train + self.dev, model.lm.config.max_position_embeddings)
+        check_frames(self.dev, model.lm.config.max_position_embeddings)  # stage 2 translates them whole
         if ranks.SIZE > 1 and self.device.type == "cuda":
             nn.SyncBatchNorm.convert_sync_batchnorm(model)
         self.model, self.lm = model, checkpoint.fingerprint(model)
@@ -182,8 +189,8 @@ class Run:
         dtype = torch.float16 if self.precision == "fp16" else torch.bfloat16
         return torch.autocast(self.device.type, dtype, enabled=self.precision != "fp32")
 
-    def update(self, loss: Tensor, **parts: Tensor) -> None:
-        """One step down the gradient of `loss`. The `parts` are only logged."""
+    def update(self, loss: Tensor, log: dict[str, Tensor] | None = None) -> None:
+        """One step down the gradient of `loss`. The terms in `log` are only logged."""
         for group in self.optimizer.param_groups:
             group["lr"] = cosine(self.step, self.steps_per_epoch * self.args.epochs, self.args.lr)
         self.scaler.scale(loss).backward()
@@ -191,7 +198,7 @@ class Run:
         self.scaler.update()
         self.optimizer.zero_grad()
         self.step += 1
-        for name, value in {"loss": loss, **parts}.items():
+        for name, value in {"loss": loss, **(log or {})}.items():
             self.sums[name] = self.sums.get(name, 0.0) + value.detach().float()
 
     def means(self) -> dict[str, float]:

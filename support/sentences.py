@@ -1,10 +1,12 @@
 """Files of sentences to score: a sentence a line, each perhaps after its clip's name and a tab or a bar."""
 
+import io
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from support.cli import UserError
+from support.datasets import clip_name
 from support.files import read_text
 from support.tables import find_header, read_table
 
@@ -20,18 +22,18 @@ class Sentences(NamedTuple):
 
 
 def read_sentences(path: Path) -> Sentences:
-    lines = read_text(path).removesuffix("\n").split("\n")
+    lines = [line.removesuffix("\n") for line in io.StringIO(read_text(path))]
     for columns in TABLES:
         if find_header(lines, columns):
             rows = [cells for _, cells in read_table(path, *columns)]
-            return Sentences([text for _, text in rows], [name.replace("\\", "/") for name, _ in rows], str(path))
-    named = [re.fullmatch(r"([^\t|]+)[\t|](.*)", line) for line in lines if line.strip()]
-    if sum(match is not None and bool(match[2].strip()) for match in named) <= len(named) / 2 and not (
-        all(named) and len(named) > 1 and not any(" " in match[1].strip() for match in named if match)
-    ):
+            return Sentences([text for _, text in rows], [clip_name(name) for name, _ in rows], str(path))
+    filled = [line for line in lines if line.strip()]
+    split = [re.split(r"[\t|]", line, maxsplit=1) for line in filled if re.search(r"\S.*[\t|]", line)]
+    only_stray_tabs = not any(text.strip() for _, text in split) and any(" " in start for start, _ in split)
+    if len(split) <= len(filled) / 2 or only_stray_tabs:
         return Sentences([line.strip() for line in lines], None, str(path))
     # An editor may have stripped the tab from a line whose translation is empty.
-    rows = [[*re.split(r"\t" if "\t" in line else r"\|", line, maxsplit=1), ""] for line in lines if line.strip()]
+    rows = [[*re.split(r"\t" if "\t" in line else r"\|", line, maxsplit=1), ""] for line in filled]
     return Sentences([row[1].strip() for row in rows], [row[0].strip() for row in rows], str(path))
 
 

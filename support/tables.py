@@ -11,12 +11,16 @@ SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 
 
+def column_names(cells: list[str]) -> list[str]:
+    return ["_".join(cell.lower().split()) for cell in cells]
+
+
 def find_header(lines: list[str], columns: tuple[str, ...]) -> tuple[int, str, list[str]] | None:
     """The first line that names all the columns: its index, its separator and its cells."""
     for index, line in enumerate(lines[:HEADER_WITHIN]):
         for separator in SEPARATORS:
             cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
-            names = [cell.strip().lower() for cell in cells]
+            names = column_names(cells)
             if set(columns) <= set(names):
                 return index, separator, names
     return None
@@ -42,7 +46,7 @@ def read_table(path: Path, *columns: str) -> list[tuple[str, list[str]]]:
             cells = [cell.strip() for cell in cells] + [""] * width
             if any(cells[width:]):
                 raise UserError(f"{where} has more cells than the header; put quotes around text with {separator!r}.")
-            if any(cells) and [cell.lower() for cell in cells[:width]] != header[:width]:
+            if any(cells) and column_names(cells[:width]) != header[:width]:
                 rows.append((where, [cells[header.index(column)] for column in columns]))
     except csv.Error as error:
         raise UserError(

@@ -7,6 +7,7 @@ import struct
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,14 @@ def frame_names(folder: Path) -> list[str]:
 
 def frame_files(folder: Path) -> list[str]:
     """In the order 1, 2, 10."""
-    names = sorted(frame_names(folder), key=lambda name: ([int(n) for n in re.findall(r"[0-9]+", name)], name))
+
+    def in_order(number: str) -> list[str]:
+        return sorted(names, key=lambda name: ([Decimal(n) for n in re.findall(number, name)], name))
+
+    names = frame_names(folder)
+    names = in_order(r"[0-9]+")
+    if re.search(r"[0-9]\.[0-9]", "/".join(names)) and names != in_order(r"[0-9]+(?:\.[0-9]+)?"):
+        raise UserError(f"the order of the frames in {folder} is unclear (is 0.10 after 0.9?); number them 1, 2, 3.")
     return [os.path.join(folder, name) for name in names]
 
 
@@ -114,7 +122,7 @@ def read_image(path: str) -> np.ndarray:
             content = file.read()
         if content.startswith(b"\x89PNG") and content[24:26] == b"\x08\x02":  # 8-bit RGB, as in PHOENIX14T
             width, height = struct.unpack(">II", content[16:24])
-            if width * height <= MAX_PIXELS:
+            if width * height <= MAX_PIXELS and b"eXIf" not in content:
                 return kornia_rs.io.decode_image_png_u8(content, (height, width), "rgb")  # twice Pillow's speed
         with Image.open(io.BytesIO(content), formats=["JPEG", "PNG", "BMP", "WEBP", "TIFF"]) as image:
             if image.width * image.height > MAX_PIXELS:

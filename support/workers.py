@@ -38,9 +38,19 @@ class Work(IterableDataset):
         worker = get_worker_info()
         try:
             for i in range(worker.id if worker else 0, len(self.items), worker.num_workers if worker else 1):
-                yield from ((i, x) for x in self.read(self.items[i]))
+                yield from ((i, shared(x) if worker else x) for x in self.read(self.items[i]))
         except (UserError, OSError) as error:
             yield str(error)  # raised here, it would reach the user wrapped in the worker's traceback
+
+
+def shared(parts: tuple) -> tuple:
+    """Move tensors to shared memory now. Left to the queue's thread, a failure would drop the clip without an error."""
+    try:
+        return tuple(part.share_memory_() if isinstance(part, torch.Tensor) else part for part in parts)
+    except RuntimeError:
+        raise UserError(
+            "shared memory is full; enlarge /dev/shm (Docker: --shm-size 8g), or use --workers 0."
+        ) from None
 
 
 def go_deaf(worker: int) -> None:

@@ -156,3 +156,15 @@ def test_the_real_annotations():
 def test_real_label_files(tmp_path, file, split, count):
     shutil.copy(SHARED / "data" / file, tmp_path)
     assert len({clip.name for clip in opened(tmp_path).rows(split) if clip.text}) == count
+
+
+def test_tables_are_found_among_many_clips(tmp_path):
+    for name in [*(f"{n}.mp4" for n in range(300)), "train.csv", "dev.csv", "test.csv"]:
+        put(tmp_path / "mine" / name, "")
+    assert opened(tmp_path).splits == ["train", "dev", "test"]
+
+
+def test_a_named_data_set_keeps_its_language_over_a_checkpoints(tmp_path):
+    put(tmp_path / "how2sign_realigned_val.csv", "")
+    assert opened(tmp_path, lang="de", typed={"data"}).lang == "en"
+    assert opened(tmp_path, lang="de", typed={"data", "lang"}).lang == "de"

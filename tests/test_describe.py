@@ -134,3 +134,18 @@ def test_stored_texts_are_embedded_anew_without_the_mllm(inputs, tmp_path, batch
     tokens = hf.AutoTokenizer.from_pretrained(folder)(Store(inputs).texts(clip)[0], return_tensors="pt")
     expected = (model.encoder if encoder == "lm" else model)(**tokens).last_hidden_state[0].mean(0)
     torch.testing.assert_close(torch.from_numpy(Store(tmp_path).features(clip)[0]), expected)
+
+
+def test_a_batch_that_does_not_fit_is_halved(inputs, tmp_path, monkeypatch):
+    tried, generate = [], describe.MLLM.generate
+
+    def small_gpu(mllm, jobs):
+        tried.append(len(jobs))
+        if len(jobs) > 20:
+            raise torch.OutOfMemoryError
+        return generate(mllm, jobs)
+
+    monkeypatch.setattr(describe.MLLM, "generate", small_gpu)
+    call(describe, *describe_flags(inputs, tmp_path), "--batch-size", 40)
+    assert tried == [40, 20, 20, 20, 20, 25, 12, 13]
+    assert all(Store(tmp_path).texts(clip) == Store(inputs).texts(clip) for clip in clips_of(inputs / "data"))

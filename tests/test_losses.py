@@ -46,8 +46,8 @@ def test_eq5_against_numpy(B, tau, seed):
 @pytest.mark.parametrize("tau, used, lam", [(0.5, 0.5, 0.1), (0.5, 0.5, 0.7), (0.001, 0.01, 0.1)])
 def test_eq6_by_hand(tau, used, lam):
     model, errors = SimpleNamespace(log_tau=torch.tensor(tau).log()), torch.tensor([768.0, 3 * 768.0])
-    losses = mmlp_loss(torch.eye(2), torch.eye(2).flip(0), errors, model, pretrain.Options(lam=lam))
-    assert losses["loss"].item() == pytest.approx(math.log(1 + math.exp(1 / used)) + lam * 2, 1e-5)
+    loss, _ = mmlp_loss(torch.eye(2), torch.eye(2).flip(0), errors, model, pretrain.Options(lam=lam))
+    assert loss.item() == pytest.approx(math.log(1 + math.exp(1 / used)) + lam * 2, 1e-5)
 
 
 @given(st.floats(0, 0.9), st.integers(0, 99))

@@ -13,7 +13,7 @@ from kills import survive
 
 import finetune
 import pretrain
-from support import files
+from support import checkpoint, files
 from support.files import read_log
 from support.run import Run
 
@@ -22,8 +22,8 @@ def interrupt(monkeypatch, step, action):
     """Call `action(run)` once, after that step."""
     update, fired = Run.update, []
 
-    def then(run, loss, **terms):
-        update(run, loss, **terms)
+    def then(run, loss, log=None):
+        update(run, loss, log)
         if run.step == step and not fired:
             fired.append(step)
             action(run)
@@ -122,3 +122,12 @@ def test_a_write_is_whole_or_not_at_all(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         files.write(tmp_path / "file", "new")
     assert (tmp_path / "file").read_text() == "old"
+
+
+def test_stage_2_notices_that_stage_1_was_redone(trained, out):
+    shutil.copytree(trained / "finetune", out / "finetune")
+    first = saved(trained, "pretrain")
+    first.tensors["log_tau"] += 1
+    info = {key: first.info[key] for key in ("stage", "identity", "lm")}
+    checkpoint.write(out / "pretrain/best.safetensors", first.tensors, first.settings, **info)
+    assert "stage 1's weights" in refusal(finetune, *finetune_flags(out), "--epochs", 2)

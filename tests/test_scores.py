@@ -56,6 +56,7 @@ def test_chinese_is_scored_by_character_after_nfkc(flags):
         ("\ufeffa b c d\r\n\r\n\r\n", "a b c d\r\ne f g h"),
         ("a b c d\n\n\n", "a b c d\n\ne f g h\n\n"),
         ("two\t\none\ta b c d\n", "one\ta b c d\ntwo\te f g h\n"),
+        ("my one\ta b c d\nmy two\t\n", "video,text\n./my one,a b c d\n.\\my two,e f g h\n"),
         ("test/one|a b c d\ntest/two|\n", "Video;Text\none;a b c d\ntwo;e f g h\n"),
     ],
 )

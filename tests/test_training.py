@@ -36,9 +36,9 @@ def watched(monkeypatch):
         seen.update(model=run.model, before={name: x.clone() for name, x in run.model.state_dict().items()})
         return start(run, optimizer)
 
-    def on_update(run, loss, **terms):
+    def on_update(run, loss, log=None):
         weights = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
-        for key, term in {"loss": loss, **terms}.items() if run.step == 0 else ():
+        for key, term in {"loss": loss, **(log or {})}.items() if run.step == 0 else ():
             grads = (
                 torch.autograd.grad(term, list(weights.values()), retain_graph=True, allow_unused=True)
                 if term.requires_grad
@@ -48,7 +48,7 @@ def watched(monkeypatch):
                 name for name, grad in zip(weights, grads, strict=False) if grad is not None and grad.any()
             )
             assert key != "loss" or all(grad is not None for grad in grads), "DDP would wait for these"
-        update(run, loss, **terms)
+        update(run, loss, log)
 
     monkeypatch.setattr(Run, "start", on_start)
     monkeypatch.setattr(Run, "update", on_update)
@@ -218,6 +218,8 @@ def test_missing_damaged_and_wrong_stage_checkpoints(inputs, trained, tmp_path):
     def translating(path):
         return refusal(translate, inputs / "data/test0", "--checkpoint", path)
 
+    assert "needs --no-mapper" in refusal(finetune, "--from-scratch")
+    assert "would replace" in refusal(evaluate, "--out", trained, "--compare", trained / "eval/test.txt")
     assert "run pretrain.py" in refusal(finetune, "--out", tmp_path)
     assert "needs one of pretrain.py" in refusal(finetune, "--checkpoint", trained / "finetune/best.safetensors")
     assert "needs one of finetune.py" in translating(trained / "pretrain/best.safetensors")

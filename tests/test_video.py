@@ -165,3 +165,20 @@ def test_training_thins_descriptions_with_their_frames_and_translation_does_not(
     _, frames, D = zip(*loader.pieces(clips), strict=True)
     assert max(map(len, frames)) <= 8
     assert torch.cat(frames)[:, 0, 0, 0].tolist() == torch.cat(D).flatten().tolist() == list(range(21))
+
+
+def test_an_unclear_order_is_refused(tmp_path):
+    for name in ("0.04", "0.2"):
+        Image.fromarray(BASE).save(tmp_path / f"t_{name}.png")
+    with pytest.raises(UserError, match="order of the frames"):
+        read(tmp_path)
+
+
+def test_full_shared_memory_is_an_error_and_drops_no_clip(tmp_path, monkeypatch):
+    def full(tensor):
+        raise RuntimeError("No space left on device")
+
+    Image.fromarray(BASE).save(tmp_path / "1.png")
+    monkeypatch.setattr(torch.Tensor, "share_memory_", full)
+    with pytest.raises(UserError, match="shared memory is full"):
+        list(data.Loader(32, workers=2).batches(open_clips([tmp_path] * 2), 2))
