@@ -38,8 +38,8 @@ class Config:
     imagenet: Annotated[bool, "start ψ_vis from ImageNet's weights"] = True
     image_size: Annotated[int, "S, the side of the crop that ψ_vis sees"] = 224
     descriptions: Annotated[bool, "use descriptions (Table 3)"] = True
-    mapper: Annotated[bool, "predict D̂ with ψ_dm; without it ψ_ma gets the true D (Table 3)"] = True
-    video: Annotated[bool, "use the video; without it, add --no-mapper (Table 4)"] = True
+    mapper: Annotated[bool, "put ψ_dm's prediction D̂ in the place of the true D (Table 3)"] = True
+    video: Annotated[bool, "use the video, which ψ_dm needs too (Table 4)"] = True
     lora: Annotated[Literal["both", "encoder", "decoder", "none"], "where LoRA goes (Table C.3)"] = "both"
     temporal: Annotated[Literal["joint", "separate"], "one convolution for V ⊕ D̂, or one each (Table C.4)"] = "joint"
     description_width: int = 768  # C̄, which the description encoder decides

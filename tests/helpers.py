@@ -29,7 +29,7 @@ def write_inputs(folder):
             synthetic.write_clip(folder / "data" / f"{split}{n}", T, 40, 36, "png", seed=T)
         rows = [(f"{split}{n}", " ".join((WORDS * 2)[T % 8 : T % 8 + 2 + T % 5])) for n, T in enumerate(lengths)]
         synthetic.write_table(folder / "data" / f"{split}.csv", rows)
-    call(standin, "--data", folder / "data", "--lang", "en", "--out", folder, "--steps", 60)
+    call(standin, "--data", folder / "data", "--lang", "en", "--out", folder, "--steps", 200)
     processor, model = synthetic.llava("tiny")
     with torch.no_grad():  # large enough that the reply depends on the picture
         for weight in model.parameters():

@@ -5,7 +5,6 @@ import importlib
 import re
 import shlex
 
-import pytest
 from helpers import ROOT
 
 from support.cli import parse
@@ -45,5 +44,5 @@ def test_documented_commands_parse():
     for page, (script, flags) in commands:
         try:
             parse(importlib.import_module(script).Options, shlex.split(flags), None)
-        except SystemExit:
-            pytest.fail(f"{page.name}: {script}.py{flags}")
+        except SystemExit as stop:
+            assert stop.code == 0, f"{page.name}: {script}.py{flags}"  # --help
