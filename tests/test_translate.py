@@ -63,16 +63,13 @@ def assert_search_equals_generate(model, tokenizer, M, mask, beams, tokens):
 
 
 @pytest.mark.parametrize("beams, tokens", [(8, 20), (3, 20), (1, 20), (8, 5), (8, 2)])
-def test_beam_search_equals_generate(network, beams, tokens):
-    model, tokenizer = network()
-    text = tokenizer.inner(
-        [" ".join(WORDS[i:j]) for i in range(4) for j in (4, 5, 8)], padding=True, return_tensors="pt"
-    )
-    M = model.psi_enc(**text).last_hidden_state
-    found = assert_search_equals_generate(
-        model, tokenizer, M + torch.randn_like(M), text.attention_mask.bool(), beams, tokens
-    )
-    assert tokens < 20 or len(set(map(len, found))) > 1  # some clips leave the batch before others
+def test_beam_search_equals_generate(network, tmp_path, beams, tokens):
+    write_family(tmp_path / "lm", "mBART-50")
+    model, tokenizer = network(lm=str(tmp_path / "lm"))
+    model.lm.final_logits_bias[0, tokenizer.eos] = 3.5  # sentences end at many lengths, so the length penalty matters
+    M, mask = torch.randn(24, 6, 16), torch.arange(6) < torch.randint(1, 7, (24, 1))
+    found = assert_search_equals_generate(model, tokenizer, M, mask, beams, tokens)
+    assert tokens < 20 or len(set(map(len, found))) > 2  # some clips leave the batch before others
 
 
 @pytest.mark.parametrize(
