@@ -8,11 +8,11 @@ A worker only decodes and resizes. The frames go to the device as uint8, and one
 
 import math
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from support.descriptions import Descriptions
 from support.workers import default_workers, in_workers
 
 MAX_FRAMES = 500  # in training; the longest PHOENIX14T clip has 475
+CACHE_BYTES = 500e6  # of decoded training clips. A laptop's data set fits, and its epochs take half the time.
 PIECE = {"cpu": 8, "cuda": 128}  # frames at a time in translation; a CPU is fastest on what fits its cache
 
 
@@ -78,6 +79,9 @@ class Batch(NamedTuple):
     D: Tensor | None  # (N, C̄), the description features
 
 
+Piece = tuple[Tensor, tuple[int, ...], Tensor | None]  # resized frames, their recorded height and width, and their D
+
+
 class Loader:
     """Turns clips into batches on the device."""
 
@@ -85,10 +89,12 @@ class Loader:
         self.size, self.descriptions = size, descriptions
         self.workers = default_workers() if workers is None else workers
         self.device = ranks.device()
+        self.cache: dict[Path, list[Piece]] = {}
+        self.room = 0 if self.workers else CACHE_BYTES  # a worker's cache would end with its epoch
 
     def batches(self, clips: Sequence[Clip], batch_size: int, seeds: Sequence[Any] | None = None) -> Iterator[Batch]:
         """The clips in the order given. With a seed for each they are augmented, and without, cropped at the centre."""
-        loaded = self.load(clips, whole=False)
+        loaded = self.load(self.read_thinned, clips)
         for start in range(0, len(clips), batch_size):
             videos, features = [], []
             for i, frames, source, D in islice(loaded, batch_size):
@@ -101,18 +107,27 @@ class Loader:
 
     def pieces(self, clips: Sequence[Clip]) -> Iterator[tuple[int, Tensor, Tensor | None]]:
         """For translation: every frame, a few at a time, as (index of the clip, frames, D). Clips may interleave."""
-        for i, frames, _, D in self.load(clips, whole=True):
+        for i, frames, _, D in self.load(self.read_whole, clips):
             yield i, center_crop(frames, self.size), D
 
-    def load(self, clips: Sequence[Clip], whole: bool) -> Iterator[tuple[int, Tensor, tuple[int, int], Any]]:
-        for i, (frames, source, D) in in_workers(partial(self.read, whole=whole), clips, self.workers):
+    def load(self, read: Callable, clips: Sequence[Clip]) -> Iterator[tuple[int, Tensor, tuple[int, int], Any]]:
+        """Run `read` in the workers, and bring what it yields to the device."""
+        for i, (frames, source, D) in in_workers(read, clips, self.workers):
             D = None if D is None else D.to(self.device, non_blocking=True)
             yield i, frames.to(self.device, non_blocking=True), source, D
 
-    def read(self, clip: Clip, whole: bool) -> Iterator[tuple[Tensor, tuple[int, ...], Tensor | None]]:
-        """A worker's part: decode and resize. The whole clip comes in pieces, and a thinned one all at once."""
-        used = list(range(clip.frames)) if whole else thin(clip.frames)
-        piece = PIECE[self.device.type] if whole else MAX_FRAMES
+    def read_thinned(self, clip: Clip) -> list[Piece]:
+        pieces = self.cache.get(clip.path) or list(self.read(clip, thin(clip.frames), MAX_FRAMES))
+        if clip.path not in self.cache and self.room > 0:
+            self.cache[clip.path] = pieces
+            self.room -= sum(part.nbytes for part in pieces[0] if isinstance(part, Tensor))
+        return pieces
+
+    def read_whole(self, clip: Clip) -> Iterator[Piece]:
+        return self.read(clip, list(range(clip.frames)), PIECE[self.device.type])
+
+    def read(self, clip: Clip, used: list[int], piece: int) -> Iterator[Piece]:
+        """A worker's part: decode and resize the `used` frames, and yield them `piece` at a time."""
         D = torch.from_numpy(self.descriptions.features(clip)[used]) if self.descriptions else None
         frames = []
         for n, frame in enumerate(video.read_frames(clip.path, clip.frames, used), 1):

@@ -67,7 +67,7 @@ class Bench:
         def work() -> None:
             if self.ours:
                 for clip in self.clips:
-                    list(Loader(self.size).read(clip, whole=False))
+                    Loader(self.size).read_thinned(clip)  # a new loader, with nothing cached
             else:
                 for _ in baseline.batches(self.clips, 4, self.size, training=True, workers=0):
                     pass

@@ -4,7 +4,7 @@ import atexit
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ def default_workers() -> int:
     return min(16, max(1, cores // ranks.LOCAL_SIZE - 1)) if torch.cuda.is_available() else 0
 
 
-def in_workers(read: Callable[[Any], Iterator], items: Sequence, workers: int) -> Iterator[tuple[int, Any]]:
+def in_workers(read: Callable[[Any], Iterable], items: Sequence, workers: int) -> Iterator[tuple[int, Any]]:
     """Yield (i, x) for each x in read(items[i]). The workers take turns, so with one x an item, the order is kept."""
     workers = min(workers, len(items)) if len(items) > 1 else 0
     pin = torch.cuda.is_available()
@@ -31,7 +31,7 @@ def in_workers(read: Callable[[Any], Iterator], items: Sequence, workers: int) -
 
 
 class Work(IterableDataset):
-    def __init__(self, read: Callable[[Any], Iterator], items: Sequence) -> None:
+    def __init__(self, read: Callable[[Any], Iterable], items: Sequence) -> None:
         self.read, self.items = read, items
 
     def __iter__(self) -> Iterator[Any]:

@@ -182,3 +182,12 @@ def test_full_shared_memory_is_an_error_and_drops_no_clip(tmp_path, monkeypatch)
     monkeypatch.setattr(torch.Tensor, "share_memory_", full)
     with pytest.raises(UserError, match="shared memory is full"):
         list(data.Loader(32, workers=2).batches(open_clips([tmp_path] * 2), 2))
+
+
+def test_the_cache_is_bounded_and_changes_no_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr(data, "CACHE_BYTES", 1.5 * 2 * 3 * 37 * 37)  # one and a half clips
+    for n in range(4):
+        synthetic.write_clip(tmp_path / str(n), 2, 16, 16, "png", n)
+    loader, clips = data.Loader(32), open_clips(sorted(tmp_path.iterdir()))
+    [first], [second] = (loader.batches(clips, 4, range(4)) for _ in range(2))
+    assert torch.equal(first.frames, second.frames) and len(loader.cache) == 2
