@@ -48,7 +48,7 @@ def workloads(tiny: bool) -> dict[str, tuple]:
         "load_jpeg": ([t // 2 + 1 for t in T[:8]], (512, 512), "jpg"),
         "load_mp4": ([t // 4 + 1 for t in T[:8]], (720, 1280), "mp4"),
         "pretrain": (T * many,),
-        "finetune": (T[:8] * many,),
+        "finetune": (T * max(1, many // 2),),
         "evaluate": (T * (4 if GPU else 1),),
         "translate": (one,),
         "translate_small_vocab": (one,),
