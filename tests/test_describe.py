@@ -149,3 +149,12 @@ def test_a_batch_that_does_not_fit_is_halved(inputs, tmp_path, monkeypatch):
     call(describe, *describe_flags(inputs, tmp_path), "--batch-size", 40)
     assert tried == [40, 20, 20, 20, 20, 25, 12, 13]
     assert all(Store(tmp_path).texts(clip) == Store(inputs).texts(clip) for clip in clips_of(inputs / "data"))
+
+
+def test_csl_daily_frames_are_resized_to_256(inputs, tmp_path, monkeypatch):
+    monkeypatch.setattr(describe.MLLM, "__call__", lambda mllm, jobs: [(i, str(frames[0].shape)) for i, frames in jobs])
+    synthetic.write_clip(tmp_path / "csl/S1", 1, 512, 512, "jpg", 0)
+    (tmp_path / "csl/split_1.txt").write_text("name|split\nS1|train\nS1|dev\nS1|test\n")
+    (tmp_path / "csl/video_map.txt").write_text("name|length|char\nS1|1|好\n", "utf-8")
+    call(describe, *describe_flags(inputs, tmp_path), "--data", tmp_path / "csl")
+    assert Store(tmp_path).texts(clips_of(tmp_path / "csl")[0]) == ["(256, 256, 3)"]
