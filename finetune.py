@@ -38,7 +38,7 @@ class Options(RunOptions):
 
 
 def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """Eq. (7), label-smoothed, for each token of the global batch. logits: (B, U, vocabulary). labels: (B, U)."""
+    """Eq. (7), label-smoothed, as a mean over the global batch's tokens. logits: (B, U, vocabulary)."""
     total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), label_smoothing=smoothing, reduction="sum")
     # Ranks hold unequal numbers of tokens and DDP averages over ranks, so each divides by the average number.
     return total / ranks.mean((labels != IGNORE).sum())

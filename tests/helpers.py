@@ -41,6 +41,7 @@ def write_inputs(folder):
     config = hf.BertConfig(
         vocab_size=305, hidden_size=24, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
     )
+    config.initializer_range = 0.3  # or [CLS] would hardly depend on the text
     hf.BertModel(config).save_pretrained(folder / "bert")
 
 

@@ -143,7 +143,7 @@ def test_mixed_precision_gives_nearly_the_same_loss(inputs, out, precision):
     call(pretrain, *pretrain_flags(inputs, out), *flags, "--precision", precision)
     call(pretrain, *pretrain_flags(inputs, out / "full"), *flags, "--descriptions-from", out)
     half, full = (read_log(folder / "pretrain")[0]["loss"] for folder in (out, out / "full"))
-    assert half != full and half == pytest.approx(full, 0.2)
+    assert half != full and half == pytest.approx(full, 0.03)
     assert bool(saved(out, "pretrain", "last").info["scaler"]) == (precision == "fp16")
 
 
