@@ -5,11 +5,13 @@ import os
 import socket
 import subprocess
 import sys
+from itertools import islice
 
 import pytest
 import torch
 from helpers import ROOT, call, command_line, describe_flags, finetune_flags, launch, pretrain_flags
 
+import describe
 import evaluate
 from support.descriptions import connect
 from support.files import read_log
@@ -31,10 +33,13 @@ def test_two_ranks_give_the_loss_and_gradients_of_one(inputs, out):
     assert_same_first_step(out / "1", out / "2")
 
 
-def test_the_recipe_under_torchrun(inputs, out, capsys):
+def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
     run = out / "two"
     assert "No problems" in launch("data.py", "--data", inputs / "data").stderr
-    assert "105 new descriptions" in launch("describe.py", *describe_flags(inputs, run), ranks=2).stderr
+    whole = describe.describe
+    monkeypatch.setattr(describe, "describe", lambda *args: islice(whole(*args), 1))
+    call(describe, *describe_flags(inputs, run))  # one rank does 16 of the 105 frames, and two ranks resume
+    assert "89 new descriptions" in launch("describe.py", *describe_flags(inputs, run), ranks=2).stderr
     with (
         connect(run / "descriptions/descriptions.sqlite") as a,
         connect(inputs / "descriptions/descriptions.sqlite") as b,
