@@ -63,11 +63,10 @@ class MLLM:
     """Frames and the prompt p in, descriptions d out."""
 
     def __init__(self, args: Options, device: torch.device) -> None:
-        half = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
         self.args, self.kind = args, "video" if args.video_frames else "image"
         self.too_many = math.inf
         self.processor = hub.load(AutoProcessor, args.mllm)
-        dtype = half if device.type == "cuda" else torch.float32
+        dtype = ranks.DTYPES[ranks.fast_precision()]
         self.model = hub.load_model(AutoModelForImageTextToText, args.mllm, dtype, device_map=device)
         if not hasattr(self.processor, f"{self.kind}_processor"):
             raise UserError(f"{args.mllm} does not take {self.kind}s.")

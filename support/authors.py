@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from support.cli import UserError
-from support.datasets import SPLITS, Clip
+from support.datasets import SPLITS, Clip, without_split
 
 # Their tensor names, by prefix, and ours.
 NAMES = {
@@ -58,7 +58,7 @@ def read_field(path: Path, field: str) -> dict[str, Any]:
     content = load(path)
     if not isinstance(content, dict) or not all(isinstance(clip, dict) and field in clip for clip in content.values()):
         raise UserError(f"{path} is not a description file in the authors' layout.")
-    return {re.sub("^(train|dev|test)/", "", name): clip[field] for name, clip in content.items()}
+    return {without_split(name): clip[field] for name, clip in content.items()}
 
 
 class AuthorsDescriptions:

@@ -72,6 +72,11 @@ def clip_name(cell: str) -> str:
     return str(PurePosixPath(cell.replace("\\", "/"))) if cell else ""
 
 
+def without_split(name: str) -> str:
+    """Other projects write a clip's name as test/NAME."""
+    return re.sub(f"^({'|'.join(SPLITS)})/", "", name)
+
+
 def levels(top: Path, depth: int = 4) -> Iterator[list[Path]]:
     """`top`, then the folders in it, then those in them. Folders of clips, with their many entries, are not entered."""
     level = [top]

@@ -10,6 +10,7 @@ import json
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -90,14 +91,18 @@ class Store:
                 return None
             return json.loads(db.execute("SELECT json FROM settings").fetchone()[0])
 
+    @cached_property
+    def embedded(self) -> np.ndarray:
+        with connect(self.path) as db:
+            return members(db, "SELECT id FROM features")
+
     def check(self, clips: Sequence[Clip]) -> None:
         with connect(self.path) as db:
-            embedded = members(db, "SELECT id FROM features")
             for clip in clips:
                 ids = frame_ids(db, clip)
                 if ids is None and db.execute("SELECT 1 FROM clips WHERE name = ?", (clip.name,)).fetchone():
                     raise UserError(f"{clip.name} has changed since it was described; run describe.py again.")
-                if ids is None or not embedded[ids].all():
+                if ids is None or ids.max() >= len(self.embedded) or not self.embedded[ids].all():
                     raise UserError(f"{self.path.parent} has no descriptions for {clip.name}; run describe.py again.")
 
     def column(self, clip: Clip, query: str) -> list[Any]:

@@ -20,10 +20,18 @@ RANK = int(os.environ.get("RANK", 0))
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
 LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
 LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def device() -> torch.device:
     return torch.device("cuda", LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def fast_precision() -> str:
+    """bf16 on a GPU that computes in it, fp16 on an older one, and fp32 on a CPU."""
+    if not torch.cuda.is_available():
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
 def start() -> torch.device:

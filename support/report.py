@@ -2,6 +2,7 @@
 
 import base64
 import difflib
+import functools
 import io
 import json
 from pathlib import Path
@@ -61,9 +62,12 @@ def examples(clips: list[Clip], translations: list[Translation], lang: str, args
     groups = {"Best": order[:n], "Typical": order[middle : middle + n], "Worst": order[-n:]}
     space = "" if by_character(lang) else " "
 
+    stored = functools.cache(lambda: open_descriptions(args.out, args.descriptions_from, []))
+
     def example(i: int) -> dict:
         try:
-            texts = open_descriptions(args.out, args.descriptions_from, [clips[i]]).texts(clips[i])
+            stored().check([clips[i]])
+            texts = stored().texts(clips[i])
         except UserError:  # evaluation needs no descriptions, and shows those that there are
             texts = [""] * clips[i].frames
         frames = [{"t": t + 1, "image": jpeg(frame), "text": texts[t][:1500]} for t, frame in strip(clips[i]).items()]

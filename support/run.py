@@ -54,9 +54,7 @@ class Run:
         self.signal = 0  # the one that asked this rank to stop
         self.board: Any = None
         self.similarity: list[list[float]] = []  # stage 1's cosines for the first dev batch, which the report shows
-        cuda = self.device.type == "cuda"
-        automatic = "fp32" if not cuda else "bf16" if torch.cuda.is_bf16_supported(False) else "fp16"
-        self.precision = automatic if args.precision == "auto" else args.precision
+        self.precision = ranks.fast_precision() if args.precision == "auto" else args.precision
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.precision == "fp16")
         torch.manual_seed(args.seed)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from support.cli import UserError
-from support.datasets import clip_name
+from support.datasets import clip_name, without_split
 from support.files import read_text
 from support.tables import find_header, read_table
 
@@ -61,7 +61,7 @@ def paired_with(references: Sentences, path: Path) -> list[str]:
         raise UserError(f"{path} has {len(texts)} sentences, and {references.source} has {count}.")
     if not (names and references.names):
         return texts
-    ours, theirs = ([re.sub("^(train|dev|test)/", "", name) for name in each] for each in (names, references.names))
+    ours, theirs = ([without_split(name) for name in each] for each in (names, references.names))
     if ours == theirs:
         return texts
     if sorted(ours) != sorted(theirs) or len(set(ours)) < count:
