@@ -34,7 +34,7 @@ def picture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
 def write_video(path: Path, frames: Any, codec: str = "libx264", **options: str) -> None:
     with av.open(str(path), "w", container_options=options) as container:
         stream: Any = container.add_stream(codec, rate=25)
-        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], "yuv420p"
+        (stream.cctx.height, stream.cctx.width), stream.cctx.pix_fmt = frames[0].shape[:2], "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())

@@ -75,7 +75,7 @@ def cut_short(path: Path) -> bool:
 def open_video(path: Path, **options: str) -> Iterator[Any]:
     try:
         options["format_whitelist"] = CONTAINERS
-        with av.open(str(path.absolute()), container_options=options, metadata_errors="ignore") as container:
+        with av.open(path, container_options=options) as container:
             if cut_short(path):
                 raise UserError(f"{path} is truncated; copy or download it again.")
             if not container.streams.video:

@@ -191,3 +191,9 @@ def test_the_cache_is_bounded_and_changes_no_batch(tmp_path, monkeypatch):
     loader, clips = data.Loader(32), open_clips(sorted(tmp_path.iterdir()))
     [first], [second] = (loader.batches(clips, 4, range(4)) for _ in range(2))
     assert torch.equal(first.frames, second.frames) and len(loader.cache) == 2
+
+
+def test_a_title_that_is_not_utf8_and_a_name_like_a_pattern(tmp_path):
+    synthetic.write_video(tmp_path / "a.mkv", FRAMES)
+    (path := tmp_path / "http:%d.mkv").write_bytes((tmp_path / "a.mkv").read_bytes().replace(b"Lavf", b"s\xfc\xdf!"))
+    assert len(read(path)) == 20
