@@ -20,10 +20,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from model import Config
 from support import ranks, video
 from support.cli import Argv, UserError, command, first_line, parse, progress, say
 from support.datasets import Clip, DataOptions, Dataset, repeats
-from support.descriptions import Descriptions
+from support.descriptions import Descriptions, open_descriptions
+from support.state import RunOptions
 from support.workers import default_workers, in_workers
 
 MAX_FRAMES = 500  # in training; the longest PHOENIX14T clip has 475
@@ -72,6 +74,13 @@ def warp(
     return F.grid_sample(frames.float(), grid, align_corners=False).round_().to(torch.uint8)
 
 
+def augmented_views(recorded: dict[int, np.ndarray], size: int) -> dict[str, Tensor]:
+    """For the report: a few frames as evaluation sees them, and three times as training does."""
+    frames, source = torch.stack([resize(frame, size) for frame in recorded.values()]), recorded[min(recorded)].shape
+    draws = {f"Training, draw {n}": augment(frames, source[:2], size, np.random.default_rng(n + 1)) for n in (1, 2, 3)}
+    return {"As evaluation sees it": center_crop(frames, size)} | draws
+
+
 class Batch(NamedTuple):
     frames: Tensor  # uint8 (N, 3, S, S): the clips end to end
     lengths: list[int]  # each clip's T
@@ -85,12 +94,19 @@ Piece = tuple[Tensor, tuple[int, ...], Tensor | None]  # resized frames, their r
 class Loader:
     """Turns clips into batches on the device."""
 
-    def __init__(self, size: int, descriptions: Descriptions | None = None, workers: int | None = None) -> None:
-        self.size, self.descriptions = size, descriptions
+    def __init__(self, config: Config, descriptions: Descriptions | None = None, workers: int | None = None) -> None:
+        self.size, self.descriptions = config.image_size, descriptions
         self.workers = default_workers() if workers is None else workers
         self.device = ranks.device()
         self.cache: dict[Path, list[Piece]] = {}
         self.room = 0 if self.workers else CACHE_BYTES  # a worker's cache would end with its epoch
+
+    def epoch(self, clips: Sequence[Clip], args: RunOptions, epoch: int, step: int) -> Iterator[Batch]:
+        """This rank's share of each batch of an epoch, shuffled and augmented, from the run's `step` on."""
+        B, steps = args.batch_size, len(clips) // args.batch_size  # the few clips left over differ in each epoch
+        order = np.random.default_rng([args.seed, epoch]).permutation(len(clips)).tolist()
+        mine = ranks.share(order[(step - epoch * steps) * B : steps * B])
+        return self.batches([clips[i] for i in mine], B // ranks.SIZE, [(args.seed, epoch, i) for i in mine])
 
     def batches(self, clips: Sequence[Clip], batch_size: int, seeds: Sequence[Any] | None = None) -> Iterator[Batch]:
         """The clips in the order given. With a seed for each they are augmented, and without, cropped at the centre."""
@@ -135,6 +151,25 @@ class Loader:
             if len(frames) == piece or n == len(used):
                 yield torch.stack(frames), frame.shape[:2], None if D is None else D[n - len(frames) : n]
                 frames = []
+
+
+def open_training_data(args: RunOptions, described: bool) -> tuple[list[Clip], list[Clip], Descriptions | None]:
+    """The train and dev clips, and their descriptions if those are wanted. `args` gets what the data decides."""
+    if args.batch_size % ranks.SIZE:
+        raise UserError(f"--batch-size {args.batch_size} is global, and {ranks.SIZE} ranks cannot divide it.")
+    dataset = Dataset(args)
+    args.lang = dataset.lang
+    train, dev = dataset.clips("train"), dataset.clips("dev")
+    if len(train) < args.batch_size:
+        raise UserError(f"{len(train)} training clips are less than one batch; lower --batch-size.")
+    if twice := repeats(train + dev):
+        say(f"{len(twice)} clips are listed twice, such as {twice[0]}.")
+    if long := sum(clip.frames > MAX_FRAMES for clip in train):
+        say(f"Thinning {long} of {len(train)} training clips evenly to {MAX_FRAMES} frames.")
+    descriptions = open_descriptions(args.out, args.descriptions_from, train + dev) if described else None
+    if descriptions:
+        args.description_width = descriptions.features(train[0]).shape[1]
+    return train, dev, descriptions
 
 
 def unreadable(clips: list[Clip]) -> Iterable[str]:

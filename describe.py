@@ -6,7 +6,6 @@
 Run the same command again to resume, with any number of ranks. Identical frames are described once.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +20,7 @@ from support import hub, ranks, server, video
 from support.cli import LEADER, Argv, UserError, command, parse, progress, say
 from support.datasets import Clip, DataOptions, Dataset
 from support.descriptions import Store, Writer, writing
+from support.memory import InHalves
 
 # Quoted from Fig. 3 of the paper (Kim, Jeon, Bae and Kim), with its spelling.
 EXAMPLE = "Describe the motion in this image. Example: Q: Describe the motion in this image. A: "
@@ -46,17 +46,19 @@ Job = tuple[int, list[np.ndarray]]  # an id in the store, and the frame to descr
 class Options(DataOptions):
     mllm: Annotated[str, "a Hugging Face ID or a folder (Table 4)"] = "llava-hf/llava-onevision-qwen2-7b-ov-hf"
     prompt: Annotated[str, "1 to 6 for those of Fig. 3 (Table 5), or your own text"] = "3"
-    every: Annotated[int, "describe every Nth frame, and give the others their nearest description"] = 1
-    video_frames: Annotated[int | None, "describe each clip once, as a video of N frames (Table C.1)"] = None
-    frame_size: Annotated[int | None, "resize frames to N x N; 0 leaves them (default: 256 for CSL-Daily)"] = None
-    max_new_tokens: Annotated[int, "the longest description"] = 256
+    every: Annotated[int, "describe every Nth frame, and give the others their nearest description", "> 0"] = 1
+    video_frames: Annotated[int | None, "describe each clip once, as a video of N frames (Table C.1)", "> 0"] = None
+    frame_size: Annotated[int | None, "resize frames to N x N; 0 leaves them (default: 256 for CSL-Daily)", ">= 0"] = (
+        None
+    )
+    max_new_tokens: Annotated[int, "the longest description", "> 0"] = 256
     encoder: Annotated[str, "ψ_de, which embeds the descriptions (Table 6)"] = "google-bert/bert-base-cased"
     pooling: Annotated[Literal["cls", "mean"], "ψ_de's first token, or the mean of its tokens (Table 6)"] = "cls"
     texts_from: Annotated[str | None, "take the texts from another run's descriptions, to embed them anew"] = None
-    batch_size: Annotated[int | None, "frames at a time on a rank, or requests in flight (GPU 64, CPU 16)"] = None
+    batch_size: Annotated[int | None, "frames at a time, or requests in flight (GPU 64, CPU 16)", "> 0"] = None
     server: Annotated[str | None, "URL of an OpenAI-compatible server that runs --mllm, such as vLLM"] = None
-    timeout: Annotated[float, "seconds to wait for one reply of the server"] = 300
-    retries: Annotated[int, "further tries for a request that fails"] = 5
+    timeout: Annotated[float, "seconds to wait for one reply of the server", "> 0"] = 300
+    retries: Annotated[int, "further tries for a request that fails", ">= 0"] = 5
 
 
 class MLLM:
@@ -64,10 +66,9 @@ class MLLM:
 
     def __init__(self, args: Options, device: torch.device) -> None:
         self.args, self.kind = args, "video" if args.video_frames else "image"
-        self.too_many = math.inf
+        self.in_halves = InHalves(self.generate)
         self.processor = hub.load(AutoProcessor, args.mllm)
-        dtype = ranks.DTYPES[ranks.fast_precision()]
-        self.model = hub.load_model(AutoModelForImageTextToText, args.mllm, dtype, device_map=device)
+        self.model = hub.load_model(AutoModelForImageTextToText, args.mllm, ranks.autocast_type(), device_map=device)
         if not hasattr(self.processor, f"{self.kind}_processor"):
             raise UserError(f"{args.mllm} does not take {self.kind}s.")
         if hasattr(self.processor.image_processor, "do_image_splitting"):
@@ -82,15 +83,7 @@ class MLLM:
             self.text = f"USER: <{self.kind}>\n{args.prompt} ASSISTANT:"
 
     def __call__(self, jobs: list[Job]) -> list[tuple[int, str]]:
-        """Describe them all, in smaller batches from now on if the GPU cannot hold this one."""
-        if len(jobs) < self.too_many:
-            try:
-                return self.generate(jobs)
-            except torch.OutOfMemoryError:
-                if len(jobs) == 1:
-                    raise
-                self.too_many = len(jobs)
-        return self(jobs[: len(jobs) // 2]) + self(jobs[len(jobs) // 2 :])
+        return self.in_halves(jobs)
 
     def generate(self, jobs: list[Job]) -> list[tuple[int, str]]:
         if self.kind == "image":
@@ -152,18 +145,18 @@ def new_jobs(clips: list[Clip], store: Writer, args: Options) -> Iterator[Job]:
 
 
 def describe(jobs: Iterator[Job], args: Options, device: torch.device) -> Iterator[list[tuple[int, str]]]:
-    """Yield the descriptions as they come. The first rank deals out the jobs, and every rank runs the MLLM."""
+    """Yield the descriptions as they come. The first rank hands out the jobs, and every rank runs the MLLM."""
     batch_size = args.batch_size or (64 if device.type == "cuda" or args.server else 16)
     if args.server:
         yield from server.describe(jobs, args, batch_size)
         return
     mllm = None
-    for mine in ranks.deal(jobs, batch_size):
+    for mine in ranks.scatter(jobs, batch_size):
         mllm = mllm or MLLM(args, device)  # loaded only if there is work for it
         yield ranks.collect(mllm(mine) if mine else [])
 
 
-def settle(args: Options, dataset: Dataset, source: Store | None) -> dict[str, Any]:
+def store_settings(args: Options, dataset: Dataset, source: Store | None) -> dict[str, Any]:
     """The settings that the store is stamped with. Those of --texts-from hold for its texts."""
     if args.prompt.strip().isdecimal() and args.prompt.strip() not in PROMPTS:
         raise UserError("--prompt takes 1 to 6, or a text.")
@@ -185,7 +178,7 @@ def main(argv: Argv) -> None:
     args = parse(Options, argv, __doc__)
     device, dataset, folder = ranks.start(), Dataset(args), Path(args.out, "descriptions")
     source = Store(Path(args.texts_from)) if args.texts_from else None
-    settings = settle(args, dataset, source)
+    settings = store_settings(args, dataset, source)
     if not LEADER:  # the other ranks only answer
         for _ in describe(iter([]), args, device):
             pass

@@ -8,6 +8,7 @@ The references are the annotation's own text. Each score comes with a bootstrap 
 """
 
 import json
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -18,14 +19,15 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from sacrebleu.metrics import BLEU
 
-from support import bootstrap, files
-from support.cli import LEADER, Argv, UserError, command, parse, say
+from support import files
+from support.cli import LEADER, Argv, TranslationOptions, UserError, command, parse, say
 from support.datasets import DataOptions, Dataset
 from support.sentences import Sentences, paired_with, read_hypotheses_and_references
 
 METRICS = {"bleu1": "BLEU-1", "bleu2": "BLEU-2", "bleu3": "BLEU-3", "bleu4": "BLEU-4", "rouge_l": "ROUGE-L"}
 BETA = 1.2  # of ROUGE-L's F-measure. The paper says F1, and its numbers come from this.
 MAX_WORDS = 5000  # in a sentence
+SAMPLES = 1000  # for the intervals and the paired test
 
 
 def by_character(lang: str) -> bool:
@@ -86,6 +88,33 @@ def score(hypotheses: Sequence[str], references: Sequence[str], lang: str) -> di
     return metrics(sentence_counts(hypotheses, references, lang).sum(0))
 
 
+def resampled(counts: np.ndarray) -> np.ndarray:
+    """The scores of SAMPLES bootstrap corpora, (SAMPLES, 5). The seed is fixed, so two systems get the same corpora."""
+    rng, n = np.random.default_rng(0), len(counts)
+    totals = (np.bincount(rng.integers(n, size=n), minlength=n) @ counts for _ in range(SAMPLES))
+    return np.array([list(metrics(total).values()) for total in totals])
+
+
+def intervals(samples: np.ndarray) -> dict[str, list[float]]:
+    return dict(zip(METRICS, np.percentile(samples, [2.5, 97.5], axis=0).T.tolist(), strict=True))
+
+
+def compare(ours: np.ndarray, theirs: np.ndarray) -> dict[str, dict]:
+    """A two-sided paired permutation test, which is valid for any number of sentences.
+
+    p is how often the systems differ at least as much when each pair of their translations is swapped at random.
+    """
+    rng, total, other_total, gaps = np.random.default_rng(0), ours.sum(0), theirs.sum(0), theirs - ours
+    swaps = (rng.integers(2, size=len(ours)) @ gaps for _ in range(SAMPLES))
+    swapped = [(metrics(total + moved), metrics(other_total - moved)) for moved in swaps]
+    found, other = {}, metrics(other_total)
+    for key, interval in intervals(resampled(ours) - resampled(theirs)).items():
+        difference = metrics(total)[key] - other[key]
+        p = (1 + sum(abs(a[key] - b[key]) >= abs(difference) - 1e-9 for a, b in swapped)) / (1 + SAMPLES)
+        found[key] = {"other": other[key], "difference": difference, "interval": interval, "p": p}
+    return found
+
+
 def tokenizer(lang: str) -> str:
     return "char" if by_character(lang) else "13a"
 
@@ -105,16 +134,14 @@ def results(hypotheses: list[str], references: list[str], lang: str, period: boo
     signature = BLEU(tokenize=tokenizer(lang), references=[[""]]).get_signature()
     unit, stop = "characters" if by_character(lang) else "words", '" ." appended' if period else "text as annotated"
     found = metrics(counts.sum(0)) | {
-        "intervals": bootstrap.intervals(counts, metrics),
+        "intervals": intervals(resampled(counts)),
         "sentences": len(references),
         "lang": lang,
         "signature": str(signature),
         "convention": f"{stop}, NFKC, by {unit}; ROUGE-L is the mean F-measure with beta {BETA}",
     }
     if other is not None:
-        found["comparison"] = bootstrap.compare(
-            counts, sentence_counts(prepare(other), prepare(references), lang), metrics
-        )
+        found["comparison"] = compare(counts, sentence_counts(prepare(other), prepare(references), lang))
     return found
 
 
@@ -132,19 +159,13 @@ def summary(found: dict[str, Any]) -> str:
 
 
 @dataclass
-class Options(DataOptions):
+class Options(DataOptions, TranslationOptions):
     split: Annotated[Literal["train", "dev", "test"], "the clips to translate"] = "test"
-    checkpoint: Annotated[str | None, "ours or the authors' (default: OUT/finetune/best.safetensors)"] = None
-    lm: Annotated[str | None, "the language model, if it has moved or the checkpoint is the authors'"] = None
     descriptions_from: Annotated[str | None, "folder of the descriptions, if they are not the run's own"] = None
-    max_new_tokens: Annotated[int, "the longest translation"] = 150
-    beams: Annotated[int, "of the search"] = 8
-    batch_size: Annotated[int, "clips decoded together on a rank"] = 32
-    workers: Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)"] = None
     augmentation: Annotated[bool, "show a clip before and after augmentation in the report"] = False
     hyp: Annotated[str | None, "score this file of translations, and run no model"] = None
     ref: Annotated[str | None, "the references for --hyp: a text file, or an annotation table"] = None
-    compare: Annotated[str | None, "another system's translations, for a paired bootstrap test"] = None
+    compare: Annotated[str | None, "another system's translations, for a paired permutation test"] = None
     period: Annotated[bool, 'append " ." to each sentence, as SignJoey and many later papers do'] = False
     json: Annotated[bool, "print the results as JSON"] = False
 
@@ -159,7 +180,9 @@ def evaluate_files(args: Options) -> dict[str, Any]:
 
 def evaluate_split(args: Options) -> dict[str, Any]:
     # Imported here because PyTorch takes seconds to load, and scoring two files does without it.
-    from data import Loader
+    from data import Loader, augmented_views
+    from model import TextEncoder
+    from pretrain import similarity
     from support import ranks, report
     from support.checkpoint import DATA, Checkpoint
     from support.descriptions import open_descriptions
@@ -169,7 +192,7 @@ def evaluate_split(args: Options) -> dict[str, Any]:
     if args.compare and Path(args.compare).resolve() == stem.with_suffix(".txt").resolve():
         raise UserError(f"this evaluation would replace {args.compare}; give it another --out.")
     saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
-    saved.hand_down(args, DATA)
+    saved.inherit_settings(args, DATA)
     dataset = Dataset(args)
     clips, lang = dataset.clips(args.split, scored=True), dataset.lang
     check_language([clip.text for clip in clips], lang)
@@ -180,20 +203,28 @@ def evaluate_split(args: Options) -> dict[str, Any]:
     needs_descriptions = model.config.descriptions and not model.config.mapper  # Table 3, rows 2 and 4
     descriptions = open_descriptions(args.out, args.descriptions_from, clips) if needs_descriptions else None
     translator = Translator(model, tokens, args.max_new_tokens, args.beams, args.batch_size)
-    translations = translator.split(clips, Loader(model.config.image_size, descriptions, args.workers))
+    translations = translator.split(clips, Loader(model.config, descriptions, args.workers))
     hypotheses = [translation.text for translation in translations]
 
     found = results(hypotheses, references.texts, lang, args.period, other)
     found |= {"split": args.split, "skipped": [clip.name for clip in dataset.skipped], "checkpoint": str(saved.path)}
     found |= {"beams": args.beams, "max_new_tokens": args.max_new_tokens}
     if LEADER:
+        pairs = [(words(text, lang), words(clip.text, lang)) for text, clip in zip(hypotheses, clips, strict=True)]
+        examples = [report.Example(clip, *pair, 100 * rouge_l(*pair)) for clip, pair in zip(clips, pairs, strict=True)]
+        shown = slice(None, None, math.ceil(len(clips) / report.MATRIX))
+        texts, limit = references.texts[shown], model.lm.config.max_position_embeddings
+        L_tilde = TextEncoder(model.psi_enc)([tokens.encode(text)[:limit] for text in texts])
+        cosines = similarity(L_tilde.new_tensor([t.M for t in translations[shown]]), L_tilde).tolist()
+        views = augmented_views(report.strip(clips[0]), model.config.image_size) if args.augmentation else {}
+        page = report.page(found, METRICS, examples, {"texts": texts, "cosines": cosines}, views, args)
         with files.lock(stem.parent):
             for suffix, texts in ((".txt", hypotheses), (".ref.txt", references.texts)):
                 files.write(
                     stem.with_suffix(suffix), "".join(f"{c.name}\t{t}\n" for c, t in zip(clips, texts, strict=True))
                 )
             files.write(stem.with_suffix(".json"), json.dumps(found, indent=2) + "\n")
-            files.write(stem.with_suffix(".html"), report.page(found, clips, translations, translator, args))
+            files.write(stem.with_suffix(".html"), page)
         say(f"Wrote {stem}.json, the translations in {stem}.txt and the report {stem}.html.")
     return found
 

@@ -1,36 +1,40 @@
-"""Stage 2, sign language translation: Algorithm F.2 and Eq. (7).
+"""Stage 2, sign language translation (SLT): Algorithm F.2 and Eq. (7).
 
     torchrun --nproc_per_node 4 finetune.py     the paper's run
     python finetune.py --out DIR                after pretrain.py --out DIR, whose settings it takes over
 
-Run the same command again to resume. The shape letters are defined in model.py.
+Run the same command again to resume. Start reading at `finetune`. The shape letters are defined in model.py.
 """
 
 from dataclasses import dataclass
 from typing import Annotated
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from data import Batch, Loader, open_training_data
 from evaluate import score
-from model import freeze
-from support import ranks
-from support.cli import Argv, UserError, command, parse
-from support.language import IGNORE
-from support.optimizer import adamw
-from support.run import Run
-from support.settings import RunOptions, stage_one
+from model import MMSLT, freeze
+from pretrain import cosine, decay_groups
+from support import checkpoint, ranks
+from support.cli import Argv, SearchOptions, UserError, command, parse
+from support.datasets import Clip
+from support.language import IGNORE, Tokenizer, check_clips
+from support.memory import plan_chunks
+from support.state import RunOptions, State, stage_one
 from translate import Translator
 
 
 @dataclass
-class Options(RunOptions):
-    epochs: Annotated[int, "passes over the training clips"] = 200
-    batch_size: Annotated[int, "clips in a step, over all ranks together"] = 8
-    lr: Annotated[float, "the learning rate that the cosine starts from"] = 1e-4
-    weight_decay: Annotated[float, "of AdamW"] = 1e-3
-    label_smoothing: Annotated[float, "the share of Eq. (7)'s target that is spread over the vocabulary"] = 0.2
-    max_new_tokens: Annotated[int, "the longest translation of a dev clip"] = 150
+class Options(RunOptions, SearchOptions):
+    stage = "finetune"
+    epochs: Annotated[int, "passes over the training clips", "> 0"] = 200
+    batch_size: Annotated[int, "clips in a step, over all ranks together", "> 0"] = 8
+    lr: Annotated[float, "the learning rate that the cosine starts from", "> 0"] = 1e-4
+    weight_decay: Annotated[float, "of AdamW", ">= 0"] = 1e-3
+    label_smoothing: Annotated[float, "the share of Eq. (7)'s target spread over the vocabulary", ">= 0", "< 1"] = 0.2
     checkpoint: Annotated[str | None, "stage 1's checkpoint (default: OUT/pretrain/best.safetensors)"] = None
     from_scratch: Annotated[bool, "do without stage 1 (Table 3, rows 1 and 2)"] = False
     freeze_visual: Annotated[bool, "do not train ψ_vis (Table C.6)"] = False
@@ -44,41 +48,84 @@ def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor
     return total / ranks.mean((labels != IGNORE).sum())
 
 
-def finetune(run: Run, args: Options) -> None:
-    """Algorithm F.2. Its input is `run.train`."""
-    model, tokenizer = run.network()  # F.2 line 1: stage 1's weights, and ψ_dec as pre-trained
-    freeze(model.psi_dm, model.log_tau)  # F.2 line 2; τ belongs to stage 1
+class SLT(nn.Module):
+    """A batch in, its losses out. DDP wraps this, so whatever uses a trained weight belongs in `forward`."""
+
+    def __init__(self, model: MMSLT, tokenizer: Tokenizer, args: Options) -> None:
+        super().__init__()
+        self.model, self.tokenizer, self.args = model, tokenizer, args
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        # ψ_dec is given each true sentence SL, and at each token must predict the next, its label. Both are (B, U).
+        SL, labels = self.tokenizer.teacher_forcing(batch.texts, self.model.vocab, batch.frames.device)
+        out = self.model(batch.frames, batch.lengths, batch.D, SL)  # F.2 lines 5-8
+        return {"loss": translation_loss(out.logits, labels, self.args.label_smoothing)}  # Eq. (7)
+
+
+def finetune(args: Options) -> None:
+    """Algorithm F.2. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
+    device, dtype = ranks.start(), ranks.autocast_type(args.precision)
+    parent = None if args.from_scratch else stage_one(args, args.checkpoint)
+    # F.2 line 1. Only an ablation without the mapper reads descriptions here.
+    train, dev, descriptions = data = open_training_data(args, described=args.descriptions and not args.mapper)
+    loader = Loader(args, descriptions, args.workers)
+
+    torch.manual_seed(args.seed)
+    if parent:
+        model, tokenizer = parent.network(device, **vars(args))  # F.2 line 1: stage 1's weights; ψ_dec as pre-trained
+    else:
+        model, tokenizer = checkpoint.build(vars(args), device, fresh=True)
+    freeze(model.psi_dm)  # F.2 line 2
     if args.freeze_visual:
         freeze(model.psi_vis)
     if args.small_vocab:
-        model.vocab = tokenizer.vocabulary(run.train).to(run.device)
-    net = run.start(adamw(model, args.lr, args.weight_decay))
+        model.vocab = tokenizer.vocabulary(train).to(device)
+    check_clips(train, dev, model, tokenizer)
+    plan_chunks(model, args.chunk_frames, dtype)  # so that a whole batch fits in memory
+    if ranks.SIZE > 1 and device.type == "cuda":
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    slt = SLT(model, tokenizer, args)
+
+    optimizer = torch.optim.AdamW(decay_groups(model, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # it does nothing in bf16 and fp32
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    steps = args.epochs * (len(train) // args.batch_size)
 
     # fmt: off
-    for epoch in run.epochs():                                                  # F.2 line 3
-        for batch in run.batches(epoch):                                        # F.2 line 4
-            SL, labels = tokenizer.teacher_forcing(batch.texts, model.vocab, run.device)
-            with run.autocast():
-                out = net(batch.frames, batch.lengths, batch.D, SL)             # F.2 lines 5-8
-            loss = translation_loss(out.logits, labels, args.label_smoothing)   # Eq. (7)
-            run.update(loss)                                                    # F.2 line 9: backward, then AdamW
-        with run.evaluating():
-            translations = Translator(model, tokenizer, args.max_new_tokens).split(run.dev, run.loader)
-        scores = score([t.text for t in translations], [clip.text for clip in run.dev], tokenizer.lang)
-        run.end_epoch(dev_bleu4=scores["bleu4"], dev_rouge_l=scores["rouge_l"])  # F.2 line 12: keeps the best epoch
+    with State(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:  # resumes, if a run is saved
+        net = DistributedDataParallel(slt, find_unused_parameters=True) if ranks.SIZE > 1 else slt
+        for epoch in range(state.epoch, args.epochs):                               # F.2 line 3
+            net.train()
+            for batch in loader.epoch(train, args, epoch, state.step):              # F.2 line 4
+                torch.manual_seed(ranks.step_seed(args.seed, state.step))           # for dropout
+                for group in optimizer.param_groups:
+                    group["lr"] = cosine(state.step, steps, args.lr)
+                with autocast:
+                    losses = net(batch)                                             # F.2 lines 5-8, Eq. (7)
+                scaler.scale(losses["loss"]).backward()                             # DDP averages over the ranks
+                scaler.step(optimizer)                                              # F.2 line 9
+                scaler.update()
+                optimizer.zero_grad()
+                state.record(losses)                                                # logs; saves when it is due
+            scores = dev_scores(model, tokenizer, dev, loader, args)
+            state.end_epoch(scores, score=scores["dev_bleu4"])                      # F.2 line 12: keeps the best
     # fmt: on
+
+
+def dev_scores(model: MMSLT, tokenizer: Tokenizer, dev: list[Clip], loader: Loader, args: Options) -> dict[str, float]:
+    """Translate the dev split, each rank its share, and score it as one corpus."""
+    ranks.broadcast_statistics(model)
+    translations = Translator(model, tokenizer, args.max_new_tokens, args.beams).split(dev, loader)
+    scores = score([translation.text for translation in translations], [clip.text for clip in dev], tokenizer.lang)
+    return {"dev_bleu4": scores["bleu4"], "dev_rouge_l": scores["rouge_l"]}
 
 
 @command
 def main(argv: Argv) -> None:
     args = parse(Options, argv, __doc__)
-    if args.label_smoothing >= 1:
-        raise UserError("--label-smoothing must be less than 1.")
     if args.from_scratch and args.descriptions and args.mapper:
         raise UserError("only stage 1 trains the mapper, so --from-scratch needs --no-mapper or --no-descriptions.")
-    parent = None if args.from_scratch else stage_one(args, args.checkpoint)
-    with Run("finetune", args, metric="dev_bleu4", parent=parent) as run:
-        finetune(run, args)
+    finetune(args)
 
 
 if __name__ == "__main__":

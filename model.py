@@ -14,15 +14,18 @@ The clips of a batch lie end to end, (N, ...), until the adapter is done, so no 
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import torchvision
 from huggingface_hub import hf_hub_download
 from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -36,7 +39,7 @@ class Config:
     lm: Annotated[str, "language model: a Hugging Face ID or a folder"] = "facebook/mbart-large-50-many-to-many-mmt"
     backbone: Annotated[str, "ψ_vis: one of torchvision's ResNets"] = "resnet18"
     imagenet: Annotated[bool, "start ψ_vis from ImageNet's weights"] = True
-    image_size: Annotated[int, "S, the side of the crop that ψ_vis sees"] = 224
+    image_size: Annotated[int, "S, the side of the crop that ψ_vis sees", ">= 32"] = 224
     descriptions: Annotated[bool, "use descriptions (Table 3)"] = True
     mapper: Annotated[bool, "put ψ_dm's prediction D̂ in the place of the true D (Table 3)"] = True
     video: Annotated[bool, "use the video, which ψ_dm needs too (Table 4)"] = True
@@ -54,6 +57,28 @@ def average(x: Tensor, mask: Tensor) -> Tensor:
     return (x.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
+def imagenet_weights(name: str) -> str:
+    """The file of torchvision's IMAGENET1K_V1 weights, from the hub that all the other weights come from."""
+    return hf_hub_download(f"timm/{name}.tv_in1k", "model.safetensors")
+
+
+@contextmanager
+def fixed_running_statistics(module: nn.Module) -> Iterator[None]:
+    """BatchNorm still normalises with the batch's statistics, but its running ones stay as they are.
+
+    Turning track_running_stats off would do that too, but SyncBatchNorm then fails under autocast.
+    """
+    norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)]
+    before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
+    for norm in norms:
+        norm.momentum, norm.num_batches_tracked = 0.0, copy.deepcopy(norm.num_batches_tracked)
+    try:
+        yield
+    finally:
+        for norm, (momentum, count) in zip(norms, before, strict=True):
+            norm.momentum, norm.num_batches_tracked = momentum, count
+
+
 class VisualEncoder(nn.Module):
     """ψ_vis: an ImageNet ResNet without its classifier, applied to each frame."""
 
@@ -63,33 +88,35 @@ class VisualEncoder(nn.Module):
     def __init__(self, name: str, imagenet: bool) -> None:
         super().__init__()
         self.backbone = torchvision.models.get_model(name)
-        if imagenet:  # torchvision's IMAGENET1K_V1 weights, from the hub that all the others come from
-            self.backbone.load_state_dict(load_file(hf_hub_download(f"timm/{name}.tv_in1k", "model.safetensors")))
+        if imagenet:
+            self.backbone.load_state_dict(load_file(imagenet_weights(name)))
         self.width = self.backbone.fc.in_features
         self.backbone.fc = nn.Identity()
         self.backbone.to(memory_format=torch.channels_last)
         self.register_buffer("mean", 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1), persistent=False)
-        self.chunks, self.kept = 1, 1  # support/memory.py sets these at each training step, to fit the device
+        self.chunk_frames, self.kept_chunks = math.inf, 1  # one chunk, unless a script sets these before training
 
     def features(self, frames: Tensor, update_statistics: bool = True) -> Tensor:
         """uint8 (N, 3, S, S) -> (N, C)"""
-        for norm in self.backbone.modules():
-            if isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
-                norm.track_running_stats = update_statistics
-        return self.backbone((frames.contiguous(memory_format=torch.channels_last) - self.mean) / self.std)
+        with nullcontext() if update_statistics else fixed_running_statistics(self):
+            return self.backbone((frames.contiguous(memory_format=torch.channels_last) - self.mean) / self.std)
 
     def forward(self, frames: Tensor) -> Tensor:
         """`features`, in n chunks, because the activations of 16 clips take 40 GB.
 
-        Chunk i is every n-th frame from i, so its BatchNorm sees all the clips. Only the last `kept` chunks
+        Chunk i is every n-th frame from i, so its BatchNorm sees all the clips. Only the last `kept_chunks`
         hold their activations; the backward pass computes the others again.
         """
-        n = self.chunks
+        counts = [len(frames)]
+        if self.training and dist.is_initialized():  # SyncBatchNorm needs as many chunks on every rank, none empty
+            counts *= dist.get_world_size()
+            dist.all_gather_object(counts, len(frames))
+        n = max(1, min(math.ceil(max(counts) / self.chunk_frames), min(counts)))
         V = torch.empty(len(frames), self.width, device=frames.device)
         for i in range(n):
-            if i < n - self.kept:
-                V[i::n] = checkpoint(self.features, frames[i::n], False, use_reentrant=False)
+            if i < n - self.kept_chunks:
+                V[i::n] = checkpoint(self.features, frames[i::n], update_statistics=False, use_reentrant=False)
             else:
                 V[i::n] = self.features(frames[i::n], update_statistics=i == n - 1)  # once a step
         return V
@@ -140,21 +167,24 @@ class ModalityAdapter(nn.Module):
         return self.mlp(torch.cat(outputs, dim=2))
 
 
-class TextEncoder(nn.Module):
-    """ψ_te: the language model's encoder as it was pre-trained. It shares ψ_enc's weights and has no LoRA."""
+class TextEncoder:
+    """ψ_te: the language model's encoder as it was pre-trained, so ψ_enc before training and without LoRA."""
 
-    def __init__(self, encoder: nn.Module) -> None:
-        super().__init__()
-        self.encoder = copy.deepcopy(encoder, memo={id(weight): weight for weight in encoder.parameters()})
+    def __init__(self, psi_enc: nn.Module) -> None:
+        frozen = {id(weight): weight for weight in psi_enc.parameters() if not weight.requires_grad}
+        self.encoder = copy.deepcopy(psi_enc, memo=frozen).eval()  # the memo shares what is frozen, to save memory
+        for layer in self.encoder.modules():
+            if isinstance(layer, LoraLayer):
+                layer.enable_adapters(False)
         self.known: dict[tuple[int, ...], Tensor] = {}
 
     @torch.no_grad()
-    def forward(self, sentences: Sequence[tuple[int, ...]]) -> Tensor:
+    def __call__(self, sentences: Sequence[tuple[int, ...]]) -> Tensor:
         """Token ids -> L̃, (B, C'). Frozen and without dropout, so each sentence is encoded once, on its own."""
         for ids in sentences:
             if ids not in self.known:
-                tokens = torch.tensor([ids], device=next(self.parameters()).device)
-                self.known[ids] = self.encoder.eval()(input_ids=tokens).last_hidden_state[0].float().mean(0)
+                tokens = torch.tensor([ids], device=next(self.encoder.parameters()).device)
+                self.known[ids] = self.encoder(input_ids=tokens).last_hidden_state[0].float().mean(0)
         return torch.stack([self.known[ids] for ids in sentences])
 
 
@@ -182,11 +212,13 @@ class MMSLT(nn.Module):
         self.psi_ma = ModalityAdapter(widths, C_prime, joint=config.temporal == "joint")
 
         self.lm = lm.requires_grad_(False)
-        self.psi_te = TextEncoder(self.psi_enc)  # before LoRA goes in
+        from_hub = {id(x) for x in lm.state_dict(keep_vars=True).values()}
         if config.lora != "none":
             sides = "encoder|decoder" if config.lora == "both" else config.lora
             attention = rf"model\.({sides})\..*\.(q|k|v|out)_proj"
             inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=attention), lm)
+        # The names that a checkpoint can leave out for as long as nothing trains them.
+        self.pretrained = {name for name, x in self.state_dict(keep_vars=True).items() if id(x) in from_hub}
 
         self.log_tau = nn.Parameter(torch.tensor(0.07).log())  # τ of Eq. (5)
         self.register_buffer("vocab", None)

@@ -1,51 +1,56 @@
-"""Stage 1, multimodal-language pre-training: Algorithm F.1 and Eqs. (2), (5) and (6).
+"""Stage 1, multimodal-language pre-training (MMLP): Algorithm F.1 and Eqs. (2), (5) and (6).
 
     torchrun --nproc_per_node 4 pretrain.py     the paper's run
     python pretrain.py --data DIR --lang en     your own data, on one GPU or a CPU
 
-Run the same command again to resume. The shape letters are defined in model.py.
+Run the same command again to resume. Start reading at `pretrain`. The shape letters are defined in model.py.
 """
 
+import json
+import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from data import Batch
-from model import MMSLT, average, freeze
-from support import ranks
-from support.cli import Argv, UserError, command, parse
-from support.language import Tokenizer
-from support.optimizer import adamw
-from support.run import Run
-from support.settings import RunOptions
+from data import Batch, Loader, open_training_data
+from model import MMSLT, TextEncoder, average
+from support import checkpoint, files, ranks
+from support.cli import LEADER, Argv, UserError, command, parse
+from support.datasets import Clip
+from support.language import Tokenizer, check_clips
+from support.memory import plan_chunks
+from support.state import RunOptions, State
 
 
 @dataclass
 class Options(RunOptions):
-    epochs: Annotated[int, "passes over the training clips"] = 80
-    batch_size: Annotated[int, "B of Eq. (5), over all ranks together"] = 16
-    lr: Annotated[float, "the learning rate that the cosine starts from"] = 1e-4
-    weight_decay: Annotated[float, "of AdamW"] = 0.2
-    lam: Annotated[float, "λ of Eq. (6) (Fig. C.1)"] = 0.1
+    stage = "pretrain"
+    epochs: Annotated[int, "passes over the training clips", "> 0"] = 80
+    batch_size: Annotated[int, "B of Eq. (5), over all ranks together", "> 0"] = 16
+    lr: Annotated[float, "the learning rate that the cosine starts from", "> 0"] = 1e-4
+    weight_decay: Annotated[float, "of AdamW", ">= 0"] = 0.2
+    lam: Annotated[float, "λ of Eq. (6) (Fig. C.1)", ">= 0"] = 0.1
     align: Annotated[Literal["encoder", "adapter", "none"], "align M, SE (Table C.5) or nothing (Table 3)"] = "encoder"
     dm_loss: Annotated[Literal["l2", "kl"], "the mapper's loss (Table C.7)"] = "l2"
 
 
 def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "l2") -> Tensor:
-    """Eq. (2) for each clip, (B,): the mean over its frames of ‖D̂ - D‖². L_DM is the mean of these."""
+    """Eq. (2): the mean over a clip's frames of ‖D̂ - D‖², then the mean over the clips. D̂ and D are (N, C̄)."""
     if kind == "kl":  # Table C.7: KL(softmax D ‖ softmax D̂), times C̄ to be on the scale of a sum over C̄ squares
         distance = D.shape[1] * (D.softmax(1) * (D.log_softmax(1) - D_hat.float().log_softmax(1))).sum(1)
     else:
         distance = (D_hat.float() - D).square().sum(1)  # (N,)
-    return torch.stack([clip.mean() for clip in distance.split(lengths)])
+    return torch.stack([clip.mean() for clip in distance.split(lengths)]).mean()
 
 
 def similarity(M_tilde: Tensor, L_tilde: Tensor) -> Tensor:
     """sim(M̃_j, L̃_k), the cosine, for each clip j and sentence k: (B, B)."""
-    return F.normalize(M_tilde, dim=1) @ F.normalize(L_tilde, dim=1).T
+    with torch.autocast(M_tilde.device.type, enabled=False):  # 1/τ would magnify the rounding of half floats
+        return F.normalize(M_tilde, dim=1) @ F.normalize(L_tilde, dim=1).T
 
 
 def alignment_loss(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor) -> Tensor:
@@ -55,70 +60,106 @@ def alignment_loss(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor) -> Tensor:
     return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
 
 
-def mmlp_loss(M_tilde: Tensor, L_tilde: Tensor, errors: Tensor, model: MMSLT, args: Options) -> tuple[Tensor, dict]:
-    """Eq. (6) and its two terms, from the M̃, L̃ and Eq. (2) of every clip in the batch."""
-    tau = model.log_tau.exp().clamp(min=0.01)
-    loss_align = alignment_loss(M_tilde, L_tilde, tau) if args.align != "none" else M_tilde.new_zeros(())  # Eq. (5)
-    loss_dm = errors.mean()  # Eq. (2)
-    # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1 is tuned to that.
-    loss = loss_align + args.lam * loss_dm / args.description_width  # Eq. (6)
-    return loss, {"loss_align": loss_align, "loss_dm": loss_dm}
+class MMLP(nn.Module):
+    """A batch in, its losses out. DDP wraps this, so whatever uses a trained weight belongs in `forward`."""
+
+    def __init__(self, model: MMSLT, tokenizer: Tokenizer, args: Options) -> None:
+        super().__init__()
+        self.model, self.tokenizer, self.args = model, tokenizer, args
+        self.psi_te = TextEncoder(model.psi_enc)  # F.1 line 3. ψ_de has done its part in describe.py.
+
+    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
+        """The losses by name, and the cosines of Eq. (5) to look at."""
+        model, args = self.model, self.args
+        SL = [self.tokenizer.encode(text) for text in batch.texts]
+        # fmt: off
+        out = model(batch.frames, batch.lengths, batch.D)       # V, D̂, SE and M  F.1 lines 6-8
+        aligned = out.SE if args.align == "adapter" else out.M  # (B, T', C')
+        M_tilde = average(aligned, out.mask)                    # (B, C')         F.1 line 8
+        L_tilde = self.psi_te(SL)                               # (B, C')         F.1 line 8
+        # fmt: on
+        if self.training:  # a rank holds only its share of the batch, and Eq. (5) contrasts all B clips
+            M_tilde, L_tilde = ranks.all_gather(M_tilde), ranks.all_gather(L_tilde)
+
+        loss_align = loss_dm = M_tilde.new_zeros(())  # an ablation may leave one of them out
+        if args.align != "none":
+            loss_align = alignment_loss(M_tilde, L_tilde, tau=model.log_tau.exp().clamp(min=0.01))  # Eq. (5)
+        if model.psi_dm is not None and batch.D is not None:
+            loss_dm = description_loss(out.D_hat, batch.D, batch.lengths, args.dm_loss)  # Eq. (2)
+        # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1 is tuned to that.
+        loss = loss_align + args.lam * loss_dm / args.description_width  # Eq. (6)
+        return {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}, similarity(M_tilde, L_tilde).detach()
 
 
-def forward(net: nn.Module, model: MMSLT, tokenizer: Tokenizer, batch: Batch, args: Options) -> list[Tensor]:
-    """F.1 lines 6-8. Returns each clip's M̃, L̃ and Eq. (2). `net` is `model`, inside DDP under torchrun."""
-    SL = [tokenizer.encode(text) for text in batch.texts]
+def decay_groups(model: nn.Module, weight_decay: float) -> list[dict]:
+    """Whatever is not frozen, for AdamW. Biases, norms and τ, which have fewer than two axes, do not decay."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return [
+        {"params": [weight for weight in weights if weight.dim() >= 2], "weight_decay": weight_decay},
+        {"params": [weight for weight in weights if weight.dim() < 2], "weight_decay": 0.0},
+    ]
+
+
+def cosine(step: int, steps: int, first: float, last: float = 1e-8) -> float:
+    """The learning rate of Sec. A."""
+    return last + (first - last) * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def pretrain(args: Options) -> None:
+    """Algorithm F.1. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
+    device, dtype = ranks.start(), ranks.autocast_type(args.precision)
+    train, dev, descriptions = data = open_training_data(args, described=args.descriptions)  # F.1 line 1
+    loader = Loader(args, descriptions, args.workers)
+
+    torch.manual_seed(args.seed)
+    model, tokenizer = checkpoint.build(vars(args), device, fresh=True)  # F.1 line 2. No loss here reaches ψ_dec.
+    check_clips(train, dev, model, tokenizer)
+    plan_chunks(model, args.chunk_frames, dtype)  # so that a whole batch fits in memory
+    if ranks.SIZE > 1 and device.type == "cuda":
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    mmlp = MMLP(model, tokenizer, args)
+
+    optimizer = torch.optim.AdamW(decay_groups(model, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # it does nothing in bf16 and fp32
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+    steps = args.epochs * (len(train) // args.batch_size)
+
     # fmt: off
-    out = net(batch.frames, batch.lengths, batch.D)         #          lines 6-8: V, D̂, SE, M; describe.py made D
-    aligned = out.SE if args.align == "adapter" else out.M  # (B, T', C')
-    M_tilde = average(aligned, out.mask)                    # (B, C')  line 8
-    L_tilde = model.psi_te(SL)                              # (B, C')  line 8
-    # fmt: on
-    if model.psi_dm is None or batch.D is None:  # an ablation without the mapper has no Eq. (2)
-        return [M_tilde, L_tilde, M_tilde.new_zeros(len(M_tilde))]
-    return [M_tilde, L_tilde, description_loss(out.D_hat, batch.D, batch.lengths, args.dm_loss)]
-
-
-def pretrain(run: Run, args: Options) -> None:
-    """Algorithm F.1. Its input, line 1, is `run.train`."""
-    model, tokenizer = run.network()  # F.1 lines 2-3
-    freeze(model.psi_dec)  # it has no part in this stage
-    if args.align != "encoder":  # in an ablation, freeze what no loss reaches, or DDP waits for its gradient
-        freeze(model.psi_enc)
-    if args.align == "none":
-        freeze(model.psi_ma, model.log_tau)
-    net = run.start(adamw(model, args.lr, args.weight_decay))
-
-    # fmt: off
-    for epoch in run.epochs():                                              # F.1 line 4
-        for batch in run.batches(epoch):                                    # F.1 line 5
-            with run.autocast():
-                mine = forward(net, model, tokenizer, batch, args)          # F.1 lines 6-8, on this rank's clips
-            M_tilde, L_tilde, errors = (ranks.gather(x) for x in mine)      # all B clips, from every rank
-            loss, terms = mmlp_loss(M_tilde, L_tilde, errors, model, args)  # Eqs. (2), (5), (6)
-            # One backward pass and one AdamW step do both lines, because L_DM depends on ψ_vis and ψ_dm alone.
-            run.update(loss, log=terms)                                     # F.1 lines 9-10
-        with run.evaluating():
-            on_dev = dev_loss(run, model, tokenizer, args)
-        run.end_epoch(dev_loss=on_dev)                                      # F.1 line 13: keeps the best epoch
+    with State(args, model, data, optimizer=optimizer, scaler=scaler) as state:     # resumes, if a run is saved
+        net = DistributedDataParallel(mmlp, find_unused_parameters=True) if ranks.SIZE > 1 else mmlp
+        for epoch in range(state.epoch, args.epochs):                               # F.1 line 4
+            net.train()
+            for batch in loader.epoch(train, args, epoch, state.step):              # F.1 line 5
+                torch.manual_seed(ranks.step_seed(args.seed, state.step))           # for dropout
+                for group in optimizer.param_groups:
+                    group["lr"] = cosine(state.step, steps, args.lr)
+                with autocast:
+                    losses, _ = net(batch)                                          # F.1 lines 6-8, Eq. (6)
+                # One backward pass and one step do lines 9 and 10, because L_DM depends on ψ_vis and ψ_dm alone.
+                scaler.scale(losses["loss"]).backward()                             # DDP averages over the ranks
+                scaler.step(optimizer)                                              # F.1 lines 9-10
+                scaler.update()
+                optimizer.zero_grad()
+                state.record(losses)                                                # logs; saves when it is due
+            with autocast:
+                loss, cosines = dev_loss(mmlp, dev, loader, args.batch_size)
+            is_best = state.end_epoch({"dev_loss": loss}, score=-loss)              # F.1 line 13: keeps the best
+            if is_best and LEADER:
+                files.write(state.folder / "similarity.json", json.dumps(cosines))  # for the report
     # fmt: on
 
 
-def dev_loss(run: Run, model: MMSLT, tokenizer: Tokenizer, args: Options) -> float:
-    """Eq. (6) on the dev split, in batches of B that are the same for any number of ranks."""
-    mine: list[tuple] = []  # a clip's M̃, L̃ and Eq. (2)
-    for batch in run.loader.batches(ranks.share(run.dev), args.batch_size // ranks.SIZE):
-        with run.autocast():
-            M_tilde, L_tilde, errors = forward(model, model, tokenizer, batch, args)
-        mine += zip(M_tilde.tolist(), L_tilde.tolist(), errors.tolist(), strict=True)
-    clips, total = ranks.collect(mine), 0.0
-    for start in range(0, len(clips), args.batch_size):
-        columns = zip(*clips[start : start + args.batch_size], strict=True)
-        M_tilde, L_tilde, errors = (torch.tensor(column, device=run.device) for column in columns)
-        total += len(M_tilde) * mmlp_loss(M_tilde, L_tilde, errors, model, args)[0].item()
-        if start == 0:
-            run.similarity = similarity(M_tilde, L_tilde).tolist()  # for the report
-    return total / len(clips)
+@torch.no_grad()
+def dev_loss(mmlp: MMLP, dev: list[Clip], loader: Loader, B: int) -> tuple[float, dict]:
+    """Eq. (6) on the dev split, and the cosines of its first batch. Each rank takes whole batches."""
+    ranks.broadcast_statistics(mmlp.eval())
+    mine = [clip for start in ranks.share(range(0, len(dev), B)) for clip in dev[start : start + B]]
+    results = []
+    for batch in loader.batches(mine, B):
+        losses, cosines = mmlp(batch)
+        results.append((len(cosines) * losses["loss"].item(), {"texts": batch.texts, "cosines": cosines.tolist()}))
+    totals, pictures = zip(*ranks.collect(results), strict=True)
+    return sum(totals) / len(dev), pictures[0]
 
 
 @command
@@ -128,8 +169,7 @@ def main(argv: Argv) -> None:
         raise UserError("with --batch-size 1 a clip has no other to be told from, so Eq. (5) is always zero.")
     if args.align == "none" and not (args.descriptions and args.mapper):
         raise UserError("without alignment and mapper stage 1 has no loss; use finetune.py --from-scratch.")
-    with Run("pretrain", args, metric="dev_loss") as run:
-        pretrain(run, args)
+    pretrain(args)
 
 
 if __name__ == "__main__":

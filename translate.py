@@ -21,12 +21,12 @@ from torch import Tensor
 from data import Loader
 from model import MMSLT, average
 from support import ranks, video
-from support.beam import beam_search
 from support.checkpoint import Checkpoint
-from support.cli import LEADER, Argv, Flags, UserError, command, parse, progress, say
+from support.cli import LEADER, Argv, TranslationOptions, UserError, command, parse, progress, say
 from support.datasets import Clip
-from support.inference import for_inference
+from support.inference import beam_search, for_inference
 from support.language import Tokenizer, check_frames
+from support.memory import InHalves
 
 BATCH_FRAMES = 16_000  # a batch of long clips has fewer of them
 
@@ -67,16 +67,17 @@ class Translator:
 
     @torch.no_grad()
     def translate_clips(self, clips: Sequence[Clip], loader: Loader | None = None) -> list[Translation]:
-        loader = loader or Loader(self.model.config.image_size)
+        loader = loader or Loader(self.model.config)
         self.check(clips, loader)
         order = sorted(range(len(clips)), key=lambda i: clips[i].frames)  # like with like, for little padding
         results: dict[int, Translation] = {}
         batch: dict[int, Features] = {}
+        decode = InHalves(self.decode)
         with progress(None, "translating", total=len(clips), unit="clip", delay=2) as bar:
             for n, features in enumerate(self.features([clips[i] for i in order], loader)):
                 batch[order[n]] = features
                 if len(batch) >= min(self.batch_size, BATCH_FRAMES / features.T) or n == len(clips) - 1:
-                    results.update(zip(batch, self.decode(list(batch.values())), strict=True))
+                    results.update(zip(batch, decode(list(batch.values())), strict=True))
                     batch = {}
                 bar.update()
         return [results[i] for i in range(len(clips))]
@@ -115,16 +116,10 @@ def open_clips(paths: Sequence[str | Path]) -> list[Clip]:
 
 
 @dataclass
-class Options(Flags):
+class Options(TranslationOptions):
     clips: Annotated[list[str], "video files or folders of frames"] = field(default_factory=list)
     out: Annotated[str, "the run's folder"] = "runs/mmslt"
-    checkpoint: Annotated[str | None, "ours or the authors' (default: OUT/finetune/best.safetensors)"] = None
-    lm: Annotated[str | None, "the language model, if it has moved or the checkpoint is the authors'"] = None
     lang: Annotated[str | None, "the language, for the authors' checkpoint"] = None
-    max_new_tokens: Annotated[int, "the longest translation"] = 150
-    beams: Annotated[int, "of the search"] = 8
-    batch_size: Annotated[int, "clips decoded together"] = 32
-    workers: Annotated[int | None, "loader processes (default: the spare cores beside a GPU)"] = None
 
 
 @command
@@ -137,7 +132,7 @@ def main(argv: Argv) -> None:
     say(f"Translating with {saved.path}.")
     model, tokenizer = saved.network(device, lm=args.lm, lang=args.lang)
     translator = Translator(model, tokenizer, args.max_new_tokens, args.beams, args.batch_size)
-    translations = translator.split(clips, Loader(model.config.image_size, workers=args.workers))
+    translations = translator.split(clips, Loader(model.config, workers=args.workers))
     if LEADER:
         for clip, translation in zip(clips, translations, strict=True):
             print(f"{clip.name}\t{translation.text}")

@@ -24,7 +24,7 @@ from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 
 from describe import MLLM
-from model import MMSLT, freeze
+from model import MMSLT, TextEncoder, freeze
 from pretrain import alignment_loss
 from support.datasets import Clip
 from support.language import Tokenizer
@@ -107,6 +107,7 @@ def train(stage: str, model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], epo
     device, first = model.log_tau.device, stage == "pretrain"
     freeze(model.psi_dec if first else model.psi_dm)
     optimizer = torch.optim.AdamW([weight for weight in model.train().parameters() if weight.requires_grad], 1e-4)
+    text_encoder = TextEncoder(model.psi_enc).encoder.train()
     half = first and device.type == "cuda"
     scaler = torch.amp.GradScaler(device.type, enabled=half)
     for _ in range(epochs):
@@ -117,7 +118,7 @@ def train(stage: str, model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], epo
                 if first:
                     text = tokenizer.inner([clip.text for clip in batch], padding=True, return_tensors="pt").to(device)
                     with torch.no_grad():
-                        L = model.psi_te.encoder(**text).last_hidden_state
+                        L = text_encoder(**text).last_hidden_state
                     loss = alignment_loss(M.mean(1), L.mean(1), model.log_tau.exp())
                     loss = loss + 0.1 * F.mse_loss(D_hat, torch.zeros(D_hat.shape).to(device))
                 else:

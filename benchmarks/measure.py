@@ -22,7 +22,7 @@ import pretrain
 from benchmarks import baseline, synthetic
 from data import Loader
 from evaluate import score
-from model import MMSLT
+from model import MMSLT, Config
 from support import checkpoint, hub, ranks
 from support.datasets import Clip, DataOptions, Dataset
 from support.descriptions import writing
@@ -67,7 +67,7 @@ class Bench:
         def work() -> None:
             if self.ours:
                 for clip in self.clips:
-                    Loader(self.size).read_thinned(clip)  # a new loader, with nothing cached
+                    Loader(Config(image_size=self.size)).read_thinned(clip)  # a new loader, with nothing cached
             else:
                 for _ in baseline.batches(self.clips, 4, self.size, training=True, workers=0):
                     pass
@@ -115,7 +115,12 @@ class Bench:
 
         def work() -> list[list[int]]:
             if self.ours:
-                ids = [t.ids for t in Translator(model, tokenizer, TOKENS).split(self.clips, Loader(self.size))]
+                ids = [
+                    t.ids
+                    for t in Translator(model, tokenizer, TOKENS).split(
+                        self.clips, Loader(Config(image_size=self.size))
+                    )
+                ]
             else:
                 ids = baseline.translate(model, tokenizer, self.clips, TOKENS, scored=True)
             score([tokenizer.decode(row) for row in ids], [clip.text for clip in self.clips], "de")

@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torchvision
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
+from torch.optim import Optimizer
 
-from model import MMSLT, Config
+from model import MMSLT, Config, imagenet_weights
 from support import authors, files, hub
 from support.cli import Flags, UserError, flag, say
 from support.language import Tokenizer, load_lm
 
-FORMAT = 1
+FORMAT = 2
 PATHS = ("lm", "data", "frames", "descriptions_from")  # settings that may name a folder
 DATA = ("data", "frames", "lang", "descriptions_from")
 NETWORK = tuple(field.name for field in fields(Config))
@@ -28,29 +30,27 @@ def build(settings: dict[str, Any], device: torch.device, fresh: bool) -> tuple[
     config = Config(**{name: settings[name] for name in NETWORK if name in settings})
     if not config.video and (config.mapper or not config.descriptions):
         raise UserError("--no-video needs --no-mapper, and descriptions to translate from.")
-    tokenizer, lm = Tokenizer(config.lm, settings["lang"]), load_lm(config.lm)
-    with hub.loading(f"the backbone {config.backbone}"):
-        model = MMSLT(replace(config, imagenet=config.imagenet and fresh), lm)
-    return model.to(device), tokenizer
+    if config.backbone not in torchvision.models.list_models():
+        raise UserError(f"torchvision has no backbone {config.backbone}.")
+    if config.video and config.imagenet and fresh:
+        with hub.loading(f"ImageNet's weights for the backbone {config.backbone}"):
+            imagenet_weights(config.backbone)
+    tokenizer = Tokenizer(config.lm, settings["lang"])
+    return MMSLT(replace(config, imagenet=config.imagenet and fresh), load_lm(config.lm)).to(device), tokenizer
 
 
 def trained(model: MMSLT) -> dict[str, Tensor]:
-    """Everything but the language model's frozen weights."""
-    state = model.state_dict()
-    return {name: state[name] for name in state if "lora_" in name or not name.startswith(("lm.", "psi_te."))}
-
-
-def fingerprint(model: MMSLT) -> int:
-    """A checksum of a few values from each frozen matrix, which tells one language model from another."""
-    matrices = [weight for name, weight in model.lm.named_parameters() if "lora_" not in name and weight.dim() == 2]
-    samples = {weight.detach()[-1, :16].cpu().numpy().tobytes() for weight in matrices}
-    return zlib.crc32(b"".join(sorted(samples)))
+    """Every tensor that the hub cannot supply: the new parts, and what was ever trained of the language model."""
+    state = model.state_dict(keep_vars=True)
+    model.pretrained -= {name for name, x in state.items() if x.requires_grad}
+    names = {id(x): name for name, x in state.items() if name not in model.pretrained}  # a tied weight has several
+    return {name: state[name].detach() for name in names.values()}
 
 
 def checksum(tensors: dict[str, Tensor], info: dict[str, Any]) -> int:
     value = zlib.crc32(json.dumps(info, sort_keys=True).encode())
     for name in sorted(tensors):
-        value = zlib.crc32(tensors[name].flatten().numpy().data, value)
+        value = zlib.crc32(tensors[name].cpu().flatten().view(torch.uint8).numpy().data, value)
     return value
 
 
@@ -61,6 +61,19 @@ def write(path: Path, tensors: dict[str, Tensor], settings: dict[str, Any], **in
     nearby = {key: os.path.relpath(folder, path.parent) for key, folder in folders.items()}
     info |= {"format": FORMAT, "settings": settings | folders, "nearby": nearby}
     files.write(path, save(tensors, {"mmslt": json.dumps(info | {"checksum": checksum(tensors, info)})}))
+
+
+def optimizer_tensors(key: str, optimizer: Optimizer, model: MMSLT) -> dict[str, Tensor]:
+    """Each weight's state, by a name such as optimizer.log_tau.exp_avg."""
+    states = {name: optimizer.state.get(weight, {}) for name, weight in model.named_parameters()}
+    return {f"{key}.{name}.{kind}": torch.as_tensor(x) for name in states for kind, x in states[name].items()}
+
+
+def from_format_1(info: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """The same facts under today's names. Format 1 recorded no clips, frame rate or shape."""
+    parts: dict = {"optimizer": [], "scaler": info.get("scaler")}
+    ancestors = [*filter(None, [info["identity"].get("stage 1's weights")]), checksum(tensors, {})]
+    return info | {"parts": parts, "rates": {}, "score": info.get("merit"), "best_score": None, "ancestors": ancestors}
 
 
 @dataclass
@@ -101,13 +114,13 @@ class Checkpoint:
         for key, relative in info["nearby"].items():
             if not os.path.isdir(info["settings"][key]) and (path.parent / relative).is_dir():
                 info["settings"][key] = os.path.normpath(path.parent / relative)
-        return cls(path, tensors, info)
+        return cls(path, tensors, from_format_1(info, tensors) if info["format"] == 1 else info)
 
     @property
     def settings(self) -> dict[str, Any]:
         return self.info["settings"]
 
-    def hand_down(self, args: Flags, names: tuple[str, ...]) -> None:
+    def inherit_settings(self, args: Flags, names: tuple[str, ...]) -> None:
         """Give `args` these settings, except where the command line has its own, and say which it overrides."""
         for name in (name for name in names if name in self.settings):
             old, new = self.settings[name], getattr(args, name, None)
@@ -129,26 +142,39 @@ class Checkpoint:
 
     def load_into(self, model: MMSLT) -> None:
         """Every tensor must have its place, and every place its tensor."""
-        ours = {name: tensor for name, tensor in self.tensors.items() if not name.startswith("optimizer.")}
+        parts = self.info.get("parts", ())  # the optimiser and the like
+        ours = {name: tensor for name, tensor in self.tensors.items() if name.partition(".")[0] not in parts}
         if "vocab" in ours:
             model.vocab = ours["vocab"].to(model.log_tau.device)
+        places = model.state_dict()
         if self.info.get("authors"):  # their file has the frozen weights too, and no τ
-            state = model.state_dict()
-            places = {name: state[name] for name in state if not name.startswith(("psi_te.", "log_tau"))}
-        elif self.info["lm"] == fingerprint(model):
-            places = trained(model)
+            needed = places.keys() - {"log_tau"}
+        elif self.info["lm"] == model.lm.config.fingerprint:
+            needed = set(trained(model))
         else:
             raise UserError(f"{self.path} was trained with another language model than {model.config.lm}.")
+        model.pretrained -= ours.keys()
         misfit = f"{self.path} does not fit the network built on {model.config.lm}"
-        for name in sorted(places.keys() | ours.keys()):
+        for name in sorted(needed | ours.keys()):
             if name not in ours or name not in places:
                 raise UserError(f"{misfit}: it {'has an extra' if name in ours else 'lacks the'} tensor {name}.")
             if (shape := ours[name].shape) != places[name].shape:
                 raise UserError(f"{misfit}: {name} has the shape {list(shape)}, not {list(places[name].shape)}.")
         first: dict[int, str] = {}  # tied weights have several names for one place
-        for name, place in places.items():
-            twin = first.setdefault(place.data_ptr(), name)
+        for name, tensor in ours.items():
+            twin = first.setdefault(places[name].data_ptr(), name)
             if twin == name:
-                place.copy_(ours[name])
-            elif not torch.equal(ours[twin], ours[name]):
+                places[name].copy_(tensor)
+            elif not torch.equal(ours[twin], tensor):
                 raise UserError(f"{misfit}: {twin} and {name} should be the same tensor.")
+
+    def load_optimizer(self, key: str, optimizer: Optimizer, model: MMSLT) -> None:
+        weights = dict(model.named_parameters())
+        for name in (name for name in self.tensors if name.startswith(f"{key}.")):
+            place, _, kind = name.removeprefix(f"{key}.").rpartition(".")
+            weight, x = weights[place], self.tensors[name]
+            # A fused optimiser needs its state laid out in memory as the weight is.
+            optimizer.state[weight][kind] = torch.empty_like(weight).copy_(x) if x.shape == weight.shape else x
+        optimizer.load_state_dict(optimizer.state_dict())  # which moves each tensor to the device it is wanted on
+        for group, lr in zip(optimizer.param_groups, self.info["parts"].get(key, []), strict=False):
+            group["lr"] = lr  # a scheduler may go on from it

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import math
+import operator
 import os
 import re
 import signal
@@ -13,7 +14,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 from weakref import WeakSet
 
@@ -23,7 +23,7 @@ Argv = Sequence[str] | None
 LEADER = os.environ.get("RANK", "0") == "0"  # the one process that speaks and writes
 SUCCEEDED = threading.Event()  # whether the last command ran to its end
 BARS: WeakSet[tqdm] = WeakSet()
-MAY_BE_ZERO = {"lam", "weight_decay", "label_smoothing", "seed", "workers", "save_minutes", "frame_size", "retries"}
+BOUNDS = {">": (operator.gt, "more than"), ">=": (operator.ge, "at least"), "<": (operator.lt, "less than")}
 
 
 class UserError(Exception):
@@ -36,28 +36,41 @@ class Stopped(KeyboardInterrupt):
 
 @dataclass
 class Flags:
-    """Subclasses declare a flag as `name: Annotated[type, "help"] = default`."""
+    """Subclasses declare a flag as `name: Annotated[type, "help"] = default`. Bounds such as "> 0" may follow."""
 
     typed: set[str] = field(default_factory=set)  # the flags that were on the command line
+
+
+@dataclass
+class LoaderOptions(Flags):
+    workers: Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)", ">= 0"] = None
+
+
+@dataclass
+class SearchOptions(LoaderOptions):
+    max_new_tokens: Annotated[int, "the longest translation", "> 0"] = 150
+    beams: Annotated[int, "of the search", "> 0"] = 8
+
+
+@dataclass
+class TranslationOptions(SearchOptions):
+    checkpoint: Annotated[str | None, "ours or the authors' (default: OUT/finetune/best.safetensors)"] = None
+    lm: Annotated[str | None, "the language model, if it has moved or the checkpoint is the authors'"] = None
+    batch_size: Annotated[int, "clips decoded together on a rank", "> 0"] = 32
 
 
 AnyFlags = TypeVar("AnyFlags", bound=Flags)
 
 
 def parse(options: type[AnyFlags], argv: Argv, doc: str | None) -> AnyFlags:
-    parser = argparse.ArgumentParser(
-        description=doc,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    positional = None
+    parser = argparse.ArgumentParser(description=doc, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    words = list(sys.argv[1:] if argv is None else argv)
     for option in dataclasses.fields(options):
         if get_origin(option.type) is not Annotated:
             continue
-        kind, text = get_args(option.type)
-        name, default = option.name, option.default
-        if default is not None and isinstance(default, str | int | float) and kind is not bool:
+        (kind, text, *bounds), name, default = get_args(option.type), option.name, option.default
+        if isinstance(default, str | int | float) and kind is not bool:
             text += f" (default: {default})"
         if kind is bool:
             text = f"do not {text}" if default else text
@@ -65,22 +78,27 @@ def parse(options: type[AnyFlags], argv: Argv, doc: str | None) -> AnyFlags:
         elif get_origin(kind) is Literal:
             parser.add_argument(flag(name), choices=get_args(kind), help=text)
         elif get_origin(kind) is list:
-            positional = name
-            parser.add_argument(name, nargs="*", help=text)
+            parser.add_argument(name, nargs="*", type=lambda word: word.lstrip("\0"), help=text)
+            # Many How2Sign files begin with a dash. A NUL hides it from argparse, and no real argument can hold one.
+            words = [f"\0{word}" if word.startswith("-") and os.path.exists(word) else word for word in words]
         else:
-            parser.add_argument(flag(name), type=(get_args(kind) or [kind])[0], help=text)
-    words = list(sys.argv[1:] if argv is None else argv)
-    # Many How2Sign files begin with a dash. A NUL hides it from argparse, and no real argument can hold one.
-    words = [f"\0{word}" if positional and word.startswith("-") and os.path.exists(word) else word for word in words]
+            parser.add_argument(flag(name), type=converter(name, (get_args(kind) or [kind])[0], bounds), help=text)
     values = vars(parser.parse_intermixed_args(words))
-    for name, value in values.items():
-        if isinstance(value, list):
-            values[name] = [word.lstrip("\0") for word in value]
-        elif isinstance(value, str):
-            values[name] = value.lstrip("\0")
-        elif type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and name in MAY_BE_ZERO)):
-            raise UserError(f"{flag(name)} must be {'zero or more' if name in MAY_BE_ZERO else 'more than zero'}.")
     return options(typed=set(values), **values)
+
+
+def converter(name: str, kind: type, bounds: list[str]) -> Callable[[str], Any]:
+    @functools.wraps(kind, updated=())  # argparse names the type in its own errors
+    def convert(word: str) -> Any:
+        value = kind(word.lstrip("\0"))
+        for sign, limit in map(str.split, bounds):
+            if not BOUNDS[sign][0](value, float(limit)):
+                raise UserError(f"{flag(name)} must be {BOUNDS[sign][1]} {'zero' if limit == '0' else limit}.")
+        if kind is float and not math.isfinite(value):
+            raise UserError(f"{flag(name)} must be a finite number.")
+        return value
+
+    return convert
 
 
 def flag(name: str, value: Any = None) -> str:
@@ -109,7 +127,11 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
-def stop(number: int, frame: FrameType | None = None) -> None:
+def out_of_memory(error: BaseException | None) -> bool:
+    return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate memory", str(error)))
+
+
+def stop(number: int, frame: object = None) -> None:
     raise Stopped(number)
 
 
@@ -134,10 +156,8 @@ def command(main: Callable[[Argv], None]) -> Callable[..., None]:
         except (UserError, OSError, sqlite3.Error) as error:
             sys.exit(f"error: {first_line(error)}.")
         except RuntimeError as error:
-            if re.search("out of memory|can't allocate memory", str(error)):
-                stage = os.path.basename(main.__code__.co_filename)
-                helps = "--chunk-frames" if stage in ("pretrain.py", "finetune.py") else "--batch-size"
-                sys.exit(f"error: the device ran out of memory; run again with a smaller {helps}.")
+            if out_of_memory(error):
+                sys.exit("error: the device ran out of memory; free some, or take a smaller model.")
             if re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
                 sys.exit("error: another rank has stopped, so this one stops too.")
             raise

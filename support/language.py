@@ -5,6 +5,7 @@ mBART-25                   lang words </s> lang
 BART                       </s> <s> words </s>
 """
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from model import MMSLT
 from support import hub
 from support.cli import UserError
 from support.datasets import Clip
@@ -26,8 +28,12 @@ def load_lm(name: str) -> Any:
     config = hub.load(AutoConfig, name)
     if config.model_type not in FAMILIES:
         raise UserError(f"{name} is a {config.model_type} model; --lm takes mBART, M2M-100, NLLB or BART.")
-    config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # DDP needs every layer in every step
-    return hub.load_model(AutoModelForSeq2SeqLM, name, config=config)
+    config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # as in mBART, every layer trains in every step
+    lm = hub.load_model(AutoModelForSeq2SeqLM, name, config=config)
+    # A checksum of a few values from each matrix, by which a checkpoint knows its language model.
+    samples = {weight.detach()[-1, :16].numpy().tobytes() for weight in lm.parameters() if weight.dim() == 2}
+    lm.config.fingerprint = zlib.crc32(b"".join(sorted(samples)))
+    return lm
 
 
 def check_frames(clips: Sequence[Clip], positions: int) -> None:
@@ -76,7 +82,14 @@ class Tokenizer:
         inputs, labels = inputs.to(device, non_blocking=True), labels.to(device, non_blocking=True)
         return inputs, labels if vocab is None else torch.searchsorted(vocab, labels).where(labels != IGNORE, IGNORE)
 
-    def check_lengths(self, clips: Sequence[Clip], limit: int) -> None:
+    def check(self, clips: Sequence[Clip], limit: int) -> None:
+        """Refuse sentences that the language model cannot learn to write."""
         for clip in clips:
             if len(clip.text.encode()) > limit - 3 and (count := len(self.encode(clip.text))) > limit:
                 raise UserError(f"{clip.where}: the sentence has {count} tokens, and the language model takes {limit}.")
+
+
+def check_clips(train: list[Clip], dev: list[Clip], model: MMSLT, tokenizer: Tokenizer) -> None:
+    """Refuse now what would stop either stage later. Stage 2 translates the dev clips whole."""
+    tokenizer.check(train + dev, model.lm.config.max_position_embeddings)
+    check_frames(dev, model.lm.config.max_position_embeddings)

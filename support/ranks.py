@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import platform
+import zlib
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from itertools import islice
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from support.cli import SUCCEEDED, UserError
 
@@ -20,18 +21,17 @@ RANK = int(os.environ.get("RANK", 0))
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
 LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
 LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def device() -> torch.device:
     return torch.device("cuda", LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
 
 
-def fast_precision() -> str:
-    """bf16 on a GPU that computes in it, fp16 on an older one, and fp32 on a CPU."""
-    if not torch.cuda.is_available():
-        return "fp32"
-    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+def autocast_type(precision: str = "auto") -> torch.dtype:
+    """Unless one is named: bf16 on a GPU that computes in it, fp16 on an older one, and fp32 on a CPU."""
+    if precision == "auto" and torch.cuda.is_available():
+        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
 
 
 def start() -> torch.device:
@@ -47,7 +47,7 @@ def start() -> torch.device:
         mallopt(M_TRIM_THRESHOLD, -1)
     if SIZE > 1 and not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(minutes=30))
+        dist.init_process_group(backend, timeout=timedelta(hours=3))  # the others wait while the first opens the data
         atexit.register(leave)
     return device()
 
@@ -70,14 +70,22 @@ def collect(part: Sequence[T]) -> list[T]:
     return [parts[i % SIZE][i // SIZE] for i in range(sum(map(len, parts)))]
 
 
-def from_leader(value: T) -> T:
+def broadcast(value: T) -> T:
+    """The first rank's value."""
     box = [value]
     if SIZE > 1:
         dist.broadcast_object_list(box)
     return box[0]
 
 
-def deal(items: Iterator[T], each: int) -> Iterator[list[T]]:
+def broadcast_statistics(model: nn.Module) -> None:
+    """Give every rank the first one's BatchNorm statistics. On GPUs, SyncBatchNorm has already kept them equal."""
+    for name, buffer in model.named_buffers():
+        if "running_" in name and SIZE > 1 and buffer.is_cpu:
+            dist.broadcast(buffer, 0)
+
+
+def scatter(items: Iterator[T], each: int) -> Iterator[list[T]]:
     """Hand out the first rank's items, `each` to a rank in each round. In the last round a rank may get none."""
     while True:
         batch = list(islice(items, each * SIZE))
@@ -91,17 +99,26 @@ def deal(items: Iterator[T], each: int) -> Iterator[list[T]]:
         yield mine[0]
 
 
-def gather(x: Tensor) -> Tensor:
-    """The rows of x from every rank, for a loss that all ranks then compute alike.
+class AllGather(torch.autograd.Function):
+    """dist.all_gather with a gradient, as in SimCLR and VICReg."""
 
-    A rank's backward pass reaches only its own rows, and DDP averages where the sum is due: so they count SIZE times.
-    """
-    if SIZE == 1:
-        return x
-    parts = [torch.empty_like(x) for _ in range(SIZE)]
-    dist.all_gather(parts, x.detach().contiguous())
-    parts[RANK] = x.detach() + SIZE * (x - x.detach())
-    return torch.cat(parts)
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        parts = [torch.empty_like(x) for _ in range(SIZE)]
+        dist.all_gather(parts, x)
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        """Every rank's loss used this rank's rows, so their gradient is the sum over the ranks."""
+        grad = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(grad)
+        return grad.chunk(SIZE)[RANK]
+
+
+def all_gather(x: Tensor) -> Tensor:
+    """The rows of x from every rank: (b, ...) -> (SIZE b, ...). Gradients flow back to the rank they came from."""
+    return AllGather.apply(x.contiguous()) if SIZE > 1 else x
 
 
 def mean(x: Tensor) -> Tensor:
@@ -111,8 +128,14 @@ def mean(x: Tensor) -> Tensor:
     return x / SIZE
 
 
-def largest(*numbers: int) -> list[int]:
+def maximum(*numbers: int) -> list[int]:
+    """The largest that any rank has, of each number."""
     values = torch.tensor(numbers)
     if SIZE > 1:
         dist.all_reduce(values, dist.ReduceOp.MAX)
     return values.tolist()
+
+
+def step_seed(seed: int, step: int) -> int:
+    """Another seed for each step and rank. It follows from the step, so a resumed run draws the same dropout."""
+    return zlib.crc32(str([seed, step, RANK]).encode())

@@ -23,13 +23,12 @@ from support import files
 from support.cli import Argv, UserError, command, parse, progress, say
 from support.datasets import DataOptions, Dataset
 from support.language import Tokenizer
-from support.optimizer import cosine
 
 
 @dataclass
 class Options(DataOptions):
-    steps: Annotated[int, "training steps, of 32 sentences each"] = 600
-    seed: Annotated[int, "decides the weights"] = 0
+    steps: Annotated[int, "training steps, of 32 sentences each", "> 0"] = 600
+    seed: Annotated[int, "decides the weights", ">= 0"] = 0
 
 
 def word_tokenizer(sentences: list[str], most: int = 8000) -> Any:
@@ -52,7 +51,7 @@ def train(tokenizer: Tokenizer, sentences: list[str], steps: int) -> Any:
         shuffled = [torch.tensor(ids)[torch.randperm(len(ids))] for ids in map(tokenizer.encode, batch)]
         source = pad_sequence(shuffled, batch_first=True, padding_value=config.pad_token_id)
         SL, labels = tokenizer.teacher_forcing(batch, None, model.device)
-        optimizer.param_groups[0]["lr"] = cosine(step, steps, 2e-3) * min(1, (step + 1) / 30)
+        optimizer.param_groups[0]["lr"] = 2e-3 * min(1, (step + 1) / 30) * (1 + math.cos(math.pi * step / steps)) / 2
         logits = model(source, source != config.pad_token_id, decoder_input_ids=SL).logits
         # Smoothed as in stage 2, which would otherwise spend its few steps on making the frozen model less sure.
         F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.2).backward()
@@ -74,7 +73,7 @@ def main(argv: Argv) -> None:
             shutil.rmtree(partial, ignore_errors=True)
             word_tokenizer(sentences).save_pretrained(partial)
             tokenizer = Tokenizer(str(partial), lang)
-            tokenizer.check_lengths(clips, MBartConfig().max_position_embeddings)
+            tokenizer.check(clips, MBartConfig().max_position_embeddings)
             random.seed(args.seed)
             torch.manual_seed(args.seed)
             train(tokenizer, sentences, args.steps).save_pretrained(partial)

@@ -24,7 +24,9 @@ def in_workers(read: Callable[[Any], Iterable], items: Sequence, workers: int) -
     """Yield (i, x) for each x in read(items[i]). The workers take turns, so with one x an item, the order is kept."""
     workers = min(workers, len(items)) if len(items) > 1 else 0
     pin = torch.cuda.is_available()
-    for result in DataLoader(Work(read, items), None, num_workers=workers, pin_memory=pin, worker_init_fn=go_deaf):
+    for result in DataLoader(
+        Work(read, items), None, num_workers=workers, pin_memory=pin, worker_init_fn=ignore_signals
+    ):
         if isinstance(result, str):
             raise UserError(result)
         yield result
@@ -53,7 +55,7 @@ def shared(parts: tuple) -> tuple:
         ) from None
 
 
-def go_deaf(worker: int) -> None:
+def ignore_signals(worker: int) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach the workers too. They must last until the main process has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

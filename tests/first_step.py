@@ -24,7 +24,7 @@ torch.backends.cudnn.allow_tf32 = False
 gradients = []
 register_optimizer_step_pre_hook(
     lambda optimizer, *_: gradients.append(
-        [p.grad.to("cpu", copy=True) for group in optimizer.param_groups for p in group["params"]]
+        [p.grad.to("cpu", copy=True) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
     )
 )
 flags = [

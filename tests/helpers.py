@@ -1,9 +1,11 @@
 """Small data and models for the tests, all made here."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -101,3 +103,24 @@ def differing(a, b):
     """The names of the tensors that are not bit for bit the same."""
     assert a.keys() == b.keys()
     return {name for name in a if not torch.equal(a[name], b[name])}
+
+
+def fork(folder, *edits):
+    """A copy of the source with these edits, each a file, the text to find there, and what replaces it."""
+    shutil.copytree(ROOT / "support", folder / "support")
+    for file in ROOT.glob("*.py"):
+        shutil.copy(file, folder)
+    for name, old, new in edits:
+        assert (text := (folder / name).read_text("utf-8")).count(old) == 1, f"{name}: {old}"
+        (folder / name).write_text(text.replace(old, new), "utf-8")
+    return folder
+
+
+def edited(script, *edits):
+    """A script as a module in this process, with these edits, each the text to find and what replaces it."""
+    text = Path(script.__file__).read_text("utf-8")
+    for old, new in edits:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    exec(text, vars(module := ModuleType(script.__name__)))
+    return module

@@ -51,9 +51,8 @@ def result(out, stage):
                 db.execute(f"SELECT * FROM {table} ORDER BY 1").fetchall() for table in ("frames", "features", "clips")
             ]
     log = [{key: value for key, value in row.items() if key != "train_seconds"} for row in read_log(out / stage)]
-    return [(row["step"], [value for key, value in row.items() if key.startswith("dev")]) for row in log], saved(
-        out, stage
-    ).info["scores"]
+    dev = [(row["step"], [value for key, value in row.items() if key.startswith("dev")]) for row in log]
+    return dev, saved(out, stage).info["score"]
 
 
 def survive(inputs, folder, kills, ranks, seed, epochs, stages=("describe", "pretrain", "finetune")):

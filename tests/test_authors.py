@@ -16,7 +16,7 @@ import pretrain
 import translate
 from data import Loader
 from finetune import translation_loss
-from model import average
+from model import Config, average
 from support import authors
 from support.checkpoint import Checkpoint
 from support.datasets import DataOptions, Dataset
@@ -36,7 +36,7 @@ def test_our_network_is_theirs(tmp_path):
             iter(translate.Translator(model, tokenizer, 12, batch_size=size).translate_clips(clips)),
             [],
         )
-        for batch in Loader(224).batches(clips, size):
+        for batch in Loader(Config(image_size=224)).batches(clips, size):
             SL, labels = tokenizer.teacher_forcing(batch.texts, None, CPU)
             out = model.eval()(batch.frames, batch.lengths, SL=SL)
             for b, T in enumerate(batch.lengths):

@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pretrain
+from data import Batch
 from finetune import translation_loss
-from pretrain import alignment_loss, description_loss, mmlp_loss
-from support.optimizer import adamw, cosine
+from model import Output
+from pretrain import alignment_loss, cosine, decay_groups, description_loss
 
 
 def log_softmax(x):
@@ -19,7 +20,7 @@ def log_softmax(x):
 
 def test_eq2_by_hand():
     D_hat = torch.tensor([[3.0, 4.0], [1.0, 0.0], [1.0, 2.0]])
-    assert description_loss(D_hat, torch.zeros(3, 2), [1, 2]).tolist() == [25, (1 + 5) / 2]
+    assert description_loss(D_hat, torch.zeros(3, 2), [1, 2]).item() == (25 + (1 + 5) / 2) / 2
 
 
 def test_the_kl_variant_by_hand():
@@ -45,8 +46,15 @@ def test_eq5_against_numpy(B, tau, seed):
 
 @pytest.mark.parametrize("tau, used, lam", [(0.5, 0.5, 0.1), (0.5, 0.5, 0.7), (0.001, 0.01, 0.1)])
 def test_eq6_by_hand(tau, used, lam):
-    model, errors = SimpleNamespace(log_tau=torch.tensor(tau).log()), torch.tensor([768.0, 3 * 768.0])
-    loss, _ = mmlp_loss(torch.eye(2), torch.eye(2).flip(0), errors, model, pretrain.Options(lam=lam))
+    class Model(SimpleNamespace):
+        def __call__(self, *_):
+            D_hat = torch.tensor([[1.0], [3**0.5]]).expand(2, 768)
+            return Output(D_hat, None, torch.eye(2)[:, None], torch.ones(2, 1), None)
+
+    model = Model(log_tau=torch.tensor(tau).log(), psi_dm=True, psi_enc=torch.nn.Identity())
+    mmlp = pretrain.MMLP(model, SimpleNamespace(encode=str), pretrain.Options(lam=lam))
+    mmlp.psi_te = lambda SL: torch.eye(2).flip(0)
+    loss = mmlp(Batch(None, [1, 1], ["a", "b"], torch.zeros(2, 768)))[0]["loss"]
     assert loss.item() == pytest.approx(math.log(1 + math.exp(1 / used)) + lam * 2, 1e-5)
 
 
@@ -68,7 +76,10 @@ def test_adamw_equals_the_plain_one_and_spares_biases_and_norms():
     net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4)).to(memory_format=torch.channels_last)
     plain = [weight.detach().contiguous().clone() for weight in net.parameters()]
     groups = [{"params": plain[:1], "weight_decay": 0.2}, {"params": plain[1:], "weight_decay": 0}]
-    optimizers = adamw(net, 0.1, 0.2), torch.optim.AdamW(groups, 0.1, (0.9, 0.98), 1e-9, foreach=False)
+    optimizers = (
+        torch.optim.AdamW(decay_groups(net, 0.2), 0.1, (0.9, 0.98), 1e-9, fused=True),
+        torch.optim.AdamW(groups, 0.1, (0.9, 0.98), 1e-9, foreach=False),
+    )
     for _ in range(3):
         for ours, theirs in zip(net.parameters(), plain, strict=True):
             ours.grad = torch.randn_like(ours)

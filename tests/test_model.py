@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from benchmarks import baseline, synthetic
 from finetune import translation_loss
-from model import MMSLT, Config, ModalityAdapter, VisualEncoder, average, freeze
+from model import MMSLT, Config, ModalityAdapter, TextEncoder, VisualEncoder, average, freeze
 from pretrain import description_loss
 from support import checkpoint
 from support.inference import for_inference
@@ -92,11 +92,13 @@ def test_padding_changes_no_loss(network):
         SL, labels = tokenizer.teacher_forcing(texts, None, CPU)
         out = model(video, lengths, SL=SL)
         total = translation_loss(out.logits, labels, 0.2) * (labels >= 0).sum()
-        return average(out.M, out.mask), description_loss(out.D_hat, D, lengths), total[None]
+        return average(out.M, out.mask), description_loss(out.D_hat, D, lengths)[None], total[None]
 
     alone = [losses(v, [len(v)], d, [t]) for v, d, t in zip(video.split(lengths), D.split(lengths), texts, strict=True)]
     M, errors, totals = (torch.cat(column) for column in zip(*alone, strict=True))
-    torch.testing.assert_close(losses(video, lengths, D, texts), (M, errors, totals.sum()[None]), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        losses(video, lengths, D, texts), (M, errors.mean()[None], totals.sum()[None]), atol=1e-4, rtol=1e-4
+    )
 
 
 @torch.no_grad()
@@ -112,8 +114,12 @@ def test_the_text_encoder_has_no_lora_and_no_dropout(network, inputs):
     sentences = [tokenizer.encode("rain in the north"), tokenizer.encode("snow")]
     plain = hf.AutoModelForSeq2SeqLM.from_pretrained(inputs / "lm").eval().model.encoder
     expected = torch.cat([plain(torch.tensor([ids])).last_hidden_state.mean(1) for ids in sentences])
+    model.psi_enc.layer_norm.requires_grad_()
+    psi_te = TextEncoder(model.train().psi_enc)
+    model.psi_enc.layer_norm.weight.data += 1  # a fork trains it, and ψ_te stays as it was
     for _ in range(2):  # the second time from its memory
-        torch.testing.assert_close(model.train().psi_te(sentences), expected)
+        torch.testing.assert_close(psi_te(sentences), expected)
+    assert count(model.psi_enc.layers, True) == 8 * 2 * 16 * 128
 
 
 def saved_bytes(encoder, video):
@@ -133,7 +139,7 @@ def saved_bytes(encoder, video):
 def test_recomputed_chunks_give_the_same_step_in_less_memory():
     video, holding = frames(32, 64), VisualEncoder("resnet18", imagenet=False)
     recomputing, plain = copy.deepcopy(holding), copy.deepcopy(holding)
-    holding.chunks, holding.kept, recomputing.chunks = 4, 4, 4
+    holding.chunk_frames, holding.kept_chunks, recomputing.chunk_frames = 8, 4, 8
     (V, much), (again, little) = saved_bytes(holding, video), saved_bytes(recomputing, video)
     assert torch.equal(V, again) and little < 0.3 * much
     for a, b in zip(holding.parameters(), recomputing.parameters(), strict=True):
@@ -142,6 +148,37 @@ def test_recomputed_chunks_give_the_same_step_in_less_memory():
     torch.testing.assert_close(V[3::4], plain.features(video[3::4]))
     assert recomputing.backbone.bn1.num_batches_tracked == 1
     torch.testing.assert_close(recomputing.backbone.bn1.running_mean, plain.backbone.bn1.running_mean)
+
+
+def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
+    """Without them its CUDA kernel takes the input's type, and under autocast fails on the float32 counts."""
+    encoder, calls, batch_norm = VisualEncoder("resnet18", imagenet=False), [], torch.nn.functional.batch_norm
+    torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
+    encoder.chunk_frames, encoder.kept_chunks = 2, 2
+
+    def watched(x, running_mean, running_var, weight, bias, training, momentum, eps):
+        calls.append((x.dtype, getattr(running_mean, "dtype", None), getattr(running_var, "dtype", None), momentum))
+        return batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+    monkeypatch.setattr(torch.nn.functional, "batch_norm", watched)  # which it calls when there is one rank
+    with torch.autocast("cpu", torch.bfloat16):
+        V = encoder(frames(6))
+    V.sum().backward()
+    momenta = [0.0] * 20 + [0.0] * 20 + [0.1] * 20 + [0.0] * 20  # 20 layers in three chunks, and the first again
+    assert calls == [(torch.bfloat16, torch.float32, torch.float32, momentum) for momentum in momenta]
+    assert (encoder.backbone.bn1.num_batches_tracked, encoder.backbone.bn1.momentum) == (1, 0.1)
+
+
+@pytest.mark.parametrize("others, sizes", [(2, [5, 4]), (16, [3, 2, 2, 2]), (5, [3, 3, 3])])
+def test_ranks_agree_on_the_chunks_and_none_is_empty(monkeypatch, others, sizes):
+    encoder, seen = VisualEncoder("resnet18", imagenet=False), []
+    encoder.chunk_frames, encoder.kept_chunks = 4, 9
+    encoder.backbone.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "all_gather_object", lambda counts, mine: counts.__setitem__(1, others))
+    encoder(frames(9))
+    assert seen == sizes
 
 
 @torch.no_grad()

@@ -15,20 +15,20 @@ import finetune
 import pretrain
 from support import checkpoint, files
 from support.files import read_log
-from support.run import Run
+from support.state import State
 
 
 def interrupt(monkeypatch, step, action):
-    """Call `action(run)` once, after that step."""
-    update, fired = Run.update, []
+    """Call `action(state)` once, when that step has changed the weights."""
+    record, fired = State.record, []
 
-    def then(run, loss, log=None):
-        update(run, loss, log)
-        if run.step == step and not fired:
+    def then(state, losses):
+        if state.step + 1 == step and not fired:
             fired.append(step)
-            action(run)
+            action(state)
+        record(state, losses)
 
-    monkeypatch.setattr(Run, "update", then)
+    monkeypatch.setattr(State, "record", then)
 
 
 def crash(run):
@@ -128,6 +128,6 @@ def test_stage_2_notices_that_stage_1_was_redone(trained, out):
     shutil.copytree(trained / "finetune", out / "finetune")
     first = saved(trained, "pretrain")
     first.tensors["log_tau"] += 1
-    info = {key: first.info[key] for key in ("stage", "identity", "lm")}
+    info = {key: first.info[key] for key in ("stage", "identity", "lm", "parts")} | {"ancestors": [1]}
     checkpoint.write(out / "pretrain/best.safetensors", first.tensors, first.settings, **info)
     assert "stage 1's weights" in refusal(finetune, *finetune_flags(out), "--epochs", 2)

@@ -23,8 +23,8 @@ from test_describe import clips_of
 
 import describe
 from benchmarks import synthetic
-from demo import MLLM
-from support import signer, video
+from demo import MLLM, draw
+from support import video
 from support.descriptions import Store
 
 
@@ -106,7 +106,7 @@ def test_a_real_server_says_what_the_local_mllm_says(inputs, tmp_path):
     (mllm / "preprocessor_config.json").unlink()
     (mllm / "preprocessor_config.json").write_text(json.dumps(config))
     (tmp_path / "clip").mkdir()
-    signer.draw("monday").save(tmp_path / "clip/1.png")
+    draw("monday").save(tmp_path / "clip/1.png")
     synthetic.write_table(tmp_path / "train.csv", [("clip", "monday")])
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -16,7 +16,7 @@ import translate
 from benchmarks import synthetic
 from support import checkpoint, ranks
 from support.files import read_log
-from support.run import Run
+from support.state import State
 
 
 def parts(names):
@@ -30,29 +30,26 @@ def parts(names):
 @pytest.fixture
 def watched(monkeypatch):
     """Records a run's first weights, and which parameters each loss of its first step reaches."""
-    seen, start, update = {}, Run.start, Run.update
+    seen, enter = {}, State.__enter__
 
-    def on_start(run, optimizer):
-        seen.update(model=run.model, before={name: x.clone() for name, x in run.model.state_dict().items()})
-        return start(run, optimizer)
+    def on_enter(state):
+        seen.clear()
+        seen.update(model=state.model, before={name: x.clone() for name, x in state.model.state_dict().items()})
+        return enter(state)
 
-    def on_update(run, loss, log=None):
-        weights = {name: weight for name, weight in run.model.named_parameters() if weight.requires_grad}
-        for key, term in {"loss": loss, **(log or {})}.items() if run.step == 0 else ():
-            grads = (
-                torch.autograd.grad(term, list(weights.values()), retain_graph=True, allow_unused=True)
-                if term.requires_grad
-                else []
-            )
-            seen[key] = parts(
-                name for name, grad in zip(weights, grads, strict=False) if grad is not None and grad.any()
-            )
-            assert key != "loss" or all(grad is not None for grad in grads), "DDP would wait for these"
-        update(run, loss, log)
+    def after_forward(module, inputs, out):
+        if isinstance(module, pretrain.MMLP | finetune.SLT) and "loss" not in seen:
+            weights = {name: weight for name, weight in module.model.named_parameters() if weight.requires_grad}
+            for key, term in (out[0] if isinstance(out, tuple) else out).items():
+                if term.requires_grad:
+                    grads = torch.autograd.grad(term, list(weights.values()), retain_graph=True, allow_unused=True)
+                    seen[key] = parts(
+                        name for name, grad in zip(weights, grads, strict=True) if grad is not None and grad.any()
+                    )
 
-    monkeypatch.setattr(Run, "start", on_start)
-    monkeypatch.setattr(Run, "update", on_update)
-    return seen
+    monkeypatch.setattr(State, "__enter__", on_enter)
+    with torch.nn.modules.module.register_module_forward_hook(after_forward):
+        yield seen
 
 
 def changed(watched):
@@ -144,12 +141,12 @@ def test_mixed_precision_gives_nearly_the_same_loss(inputs, out, precision):
     call(pretrain, *pretrain_flags(inputs, out / "full"), *flags, "--descriptions-from", out)
     half, full = (read_log(folder / "pretrain")[0]["loss"] for folder in (out, out / "full"))
     assert half != full and half == pytest.approx(full, 0.03)
-    assert bool(saved(out, "pretrain", "last").info["scaler"]) == (precision == "fp16")
+    assert bool(saved(out, "pretrain", "last").info["parts"]["scaler"]) == (precision == "fp16")
 
 
 def test_the_best_epoch_is_chosen_on_dev(inputs, out, monkeypatch):
     losses = iter([3.0, 1.0, 2.0])
-    monkeypatch.setattr(pretrain, "dev_loss", lambda *_: next(losses))
+    monkeypatch.setattr(pretrain, "dev_loss", lambda *_: (next(losses), {}))
     call(pretrain, *pretrain_flags(inputs, out), "--epochs", 3, "--no-mapper", "--no-video")
     assert saved(out, "pretrain").info["epoch"] == 2
     bleus = iter([5.0, 9.0, 1.0])
@@ -183,6 +180,8 @@ def test_long_clips_are_thinned_and_counted(inputs, tmp_path, capsys):
         ("--lm nobody/no-such-model", "cannot download nobody/no-such-model"),
         ("--epochs 0", "--epochs must be more than zero"),
         ("--lr nan", "--lr must be more than zero"),
+        ("--lr inf", "--lr must be a finite number"),
+        ("--image-size 16", "--image-size must be at least 32"),
         ("--no-video", "needs --no-mapper"),
         ("--no-mapper --align none", "--from-scratch"),
         ("--backbone resnet19", "backbone resnet19"),
@@ -201,7 +200,7 @@ def test_a_batch_that_the_ranks_cannot_divide(inputs, out, monkeypatch):
 
 
 def test_running_out_of_memory_names_the_flag(inputs, out, monkeypatch):
-    monkeypatch.setattr(Run, "update", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(pretrain.MMLP, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     assert "--chunk-frames" in refusal(pretrain, *pretrain_flags(inputs, out))
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 import data
 from benchmarks import baseline, synthetic
+from model import Config
 from support import video
 from support.cli import UserError
 from translate import open_clips
@@ -115,14 +116,14 @@ def test_a_damaged_frame_is_named(tmp_path, kind, share, workers):
     file = tmp_path / f"clip/images0002.{kind}"
     file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
     with pytest.raises(UserError, match=r"^\S+images0002.* cannot be read"):
-        list(data.Loader(32, workers=workers).batches(open_clips([file.parent] * 2), 2))
+        list(data.Loader(Config(image_size=32), workers=workers).batches(open_clips([file.parent] * 2), 2))
 
 
 @pytest.mark.parametrize("shape", [(260, 210), (512, 512), (720, 1280)])
 def test_evaluation_frames_equal_pillows(tmp_path, shape):
     synthetic.write_clip(tmp_path / "clip", 2, *shape, "png", 0)
     [clip] = open_clips([tmp_path / "clip"])
-    ours = baseline.NORMALISE.transforms[1](next(data.Loader(224).batches([clip], 1)).frames / 255)
+    ours = baseline.NORMALISE.transforms[1](next(data.Loader(Config(image_size=224)).batches([clip], 1)).frames / 255)
     assert (ours - baseline.load_clip(clip, 224, None)).abs().max() < 2.1 / 255 / 0.224  # two grey levels
 
 
@@ -139,7 +140,10 @@ def test_augmentation_is_drawn_once_a_clip_and_depends_only_on_its_seed(tmp_path
     for t in range(3):
         Image.fromarray(BASE).save(tmp_path / f"{t}.png")
     clips = open_clips([tmp_path] * 6)
-    [a], b = data.Loader(32).batches(clips, 6, range(6)), list(data.Loader(32, workers=2).batches(clips, 2, range(6)))
+    [a], b = (
+        data.Loader(Config(image_size=32)).batches(clips, 6, range(6)),
+        list(data.Loader(Config(image_size=32), workers=2).batches(clips, 2, range(6))),
+    )
     assert torch.equal(a.frames, torch.cat([batch.frames for batch in b]))
     assert torch.equal(a.frames[0::3], a.frames[2::3]) and len(a.frames.unique(dim=0)) == 6
 
@@ -159,7 +163,7 @@ def test_training_thins_descriptions_with_their_frames_and_translation_does_not(
     monkeypatch.setattr(data, "MAX_FRAMES", 5)
     for t in range(21):
         Image.new("L", (8, 8), t).save(tmp_path / f"{t}.png")
-    loader, clips = data.Loader(32, Numbered()), open_clips([tmp_path])
+    loader, clips = data.Loader(Config(image_size=32), Numbered()), open_clips([tmp_path])
     [batch] = loader.batches(clips, 1)
     assert batch.frames[:, 0, 0, 0].tolist() == batch.D.flatten().tolist() == [0, 5, 10, 15, 20]
     _, frames, D = zip(*loader.pieces(clips), strict=True)
@@ -181,14 +185,14 @@ def test_full_shared_memory_is_an_error_and_drops_no_clip(tmp_path, monkeypatch)
     Image.fromarray(BASE).save(tmp_path / "1.png")
     monkeypatch.setattr(torch.Tensor, "share_memory_", full)
     with pytest.raises(UserError, match="shared memory is full"):
-        list(data.Loader(32, workers=2).batches(open_clips([tmp_path] * 2), 2))
+        list(data.Loader(Config(image_size=32), workers=2).batches(open_clips([tmp_path] * 2), 2))
 
 
 def test_the_cache_is_bounded_and_changes_no_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(data, "CACHE_BYTES", 1.5 * 2 * 3 * 37 * 37)  # one and a half clips
     for n in range(4):
         synthetic.write_clip(tmp_path / str(n), 2, 16, 16, "png", n)
-    loader, clips = data.Loader(32), open_clips(sorted(tmp_path.iterdir()))
+    loader, clips = data.Loader(Config(image_size=32)), open_clips(sorted(tmp_path.iterdir()))
     [first], [second] = (loader.batches(clips, 4, range(4)) for _ in range(2))
     assert torch.equal(first.frames, second.frames) and len(loader.cache) == 2
 

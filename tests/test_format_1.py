@@ -1,0 +1,115 @@
+"""Checkpoint format 1 and description format 1, as written by the release that had them, taken from git."""
+
+import io
+import json
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tarfile
+from contextlib import closing
+
+import pytest
+import torch
+from helpers import ROOT, call, describe_flags, finetune_flags, pretrain_flags, saved
+
+import describe
+import evaluate
+import finetune
+import pretrain
+from benchmarks import synthetic
+from support.files import read_log
+
+RELEASE = "caa5d6f"
+WRITE = """
+import json, shutil, signal, sys
+import av, describe, evaluate, finetune, pretrain
+from support.run import Run
+
+describing, first, second, out = json.loads(sys.argv[1])
+av_open, update = av.open, Run.update
+av.open = lambda *args, metadata_errors, **options: av_open(*args, **options)  # PyAV 19 has no such option
+
+def stop_after_step_3(run, *args, **options):
+    update(run, *args, **options)
+    if run.step == 3:
+        signal.raise_signal(signal.SIGTERM)
+
+Run.update = stop_after_step_3
+describe.main(describing)
+for stage, flags in ((pretrain, first), (finetune, second)):
+    try:
+        stage.main(flags)
+    except SystemExit:
+        shutil.copytree(f"{out}/{stage.__name__}", f"{out}/half/{stage.__name__}")
+    stage.main(flags)
+evaluate.main(["--out", out, "--max-new-tokens", "8"])
+"""
+
+
+def flags(inputs, old, out):
+    data = ["--data", old / "data"]
+    return {
+        describe: [*describe_flags(inputs, out), *data],
+        pretrain: [*pretrain_flags(inputs, out), *data, "--epochs", 2],
+        finetune: [*finetune_flags(out), "--epochs", 2],
+    }
+
+
+@pytest.fixture(scope="module")
+def old(inputs, tmp_path_factory):
+    """A finished run of the release, and in half/ each stage as it was after three of its four steps."""
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy of the project lacks the commit {RELEASE}")
+    folder = tmp_path_factory.mktemp("old")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
+        source.extractall(folder / "source", filter="data")
+    data = shutil.copytree(inputs / "data", folder / "data")
+    synthetic.write_clip(data / "video.mp4", 7, 32, 64, "mp4", 0)  # of another shape than the rest
+    for split, clip in (("train", "train4"), ("test", "test0")):
+        (data / f"{split}.csv").write_text((data / f"{split}.csv").read_text().replace(clip, "video.mp4"))
+    words = json.dumps([*([str(x) for x in each] for each in flags(inputs, folder, folder).values()), str(folder)])
+    done = subprocess.run([sys.executable, "-c", WRITE, words], cwd=folder / "source", capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+    assert saved(folder, "finetune").info["format"] == 1
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("script", [pretrain, finetune])
+def test_a_half_done_run_ends_as_the_release_would_have(inputs, old, tmp_path, script):
+    stage = script.Options.stage
+    shutil.copytree(old / "half" / stage, tmp_path / stage)
+    before = "descriptions" if script is pretrain else "pretrain"
+    shutil.copytree(old / before, tmp_path / before)
+    call(script, *flags(inputs, old, tmp_path)[script])
+    for ours, theirs in zip(read_log(tmp_path / stage), read_log(old / stage), strict=True):
+        assert ours == pytest.approx(ours | theirs | {"train_seconds": ours["train_seconds"]}, 1e-4)
+    ours, theirs = (saved(out, stage, "last").tensors for out in (tmp_path, old))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+    assert saved(tmp_path, stage).info["epoch"] == saved(old, stage).info["epoch"]
+
+
+def test_a_finished_run_translates_as_before_and_is_left_alone(inputs, old, tmp_path):
+    before = {path: path.read_bytes() for path in old.glob("*/*.safetensors")}
+    call(evaluate, "--out", tmp_path, "--checkpoint", old / "finetune/best.safetensors", "--max-new-tokens", 8)
+    assert (tmp_path / "eval/test.txt").read_text() == (old / "eval/test.txt").read_text()
+    for script in (pretrain, finetune):
+        call(script, *flags(inputs, old, old)[script])
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_its_stage_1_starts_a_new_stage_2(old, tmp_path):
+    call(finetune, *finetune_flags(tmp_path), "--checkpoint", old / "pretrain/best.safetensors")
+    assert torch.equal(*(x.tensors["psi_dm.0.weight"] for x in (saved(tmp_path, "finetune"), saved(old, "pretrain"))))
+
+
+def test_its_store_keeps_every_description(inputs, old, tmp_path, capsys):
+    def rows(out):
+        with closing(sqlite3.connect(out / "descriptions/descriptions.sqlite")) as db:
+            return db.execute("SELECT * FROM frames JOIN features USING (id)").fetchall()
+
+    shutil.copytree(old / "descriptions", tmp_path / "descriptions")
+    call(describe, *flags(inputs, old, tmp_path)[describe])
+    assert "with 0 new descriptions" in capsys.readouterr().err and rows(tmp_path) == rows(old) != []
