@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
-from hatchling.metadata.plugin.interface import MetadataHookInterface
 
 SCRIPTS = ["data", "demo", "describe", "evaluate", "finetune", "model", "pretrain", "translate"]
 
@@ -46,9 +45,3 @@ class Build(BuildHookInterface):
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         shutil.rmtree(self.folder)
-
-
-class Metadata(MetadataHookInterface):
-    def update(self, metadata: dict[str, Any]) -> None:
-        lines = Path(self.root, "requirements.txt").read_text().splitlines()
-        metadata["dependencies"] = [line.split("#")[0].strip() for line in lines if line.split("#")[0].strip()]

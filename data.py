@@ -8,7 +8,7 @@ A worker only decodes and resizes. The frames go to the device as uint8, and one
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -21,16 +21,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import Config
-from support import ranks, video
-from support.cli import Argv, UserError, command, first_line, parse, progress, say
-from support.datasets import Clip, DataOptions, Dataset, repeats
+from support import ranks
+from support.checkpoint import Checkpoint
+from support.cli import LEADER, UserError, command, progress, say
+from support.datasets import DataOptions, Dataset, repeats
 from support.descriptions import Descriptions, open_descriptions
 from support.state import RunOptions
+from support.video import Clip, read_frames
 from support.workers import default_workers, in_workers
 
 MAX_FRAMES = 500  # in training; the longest PHOENIX14T clip has 475
 CACHE_BYTES = 500e6  # of decoded training clips. A laptop's data set fits, and its epochs take half the time.
 PIECE = {"cpu": 8, "cuda": 128}  # frames at a time in translation; a CPU is fastest on what fits its cache
+Pair = tuple[int, int]
 
 
 def thin(T: int) -> list[int]:
@@ -38,10 +41,19 @@ def thin(T: int) -> list[int]:
     return np.linspace(0, T - 1, min(T, MAX_FRAMES)).round().astype(int).tolist()
 
 
-def resize(frame: np.ndarray, size: int) -> Tensor:
-    """(height, width, 3) -> (3, 256, 256) for a crop of 224: bicubic, as Pillow does it, and the aspect ignored."""
-    side = round(size * 256 / 224)
-    return F.interpolate(torch.from_numpy(frame)[None].permute(0, 3, 1, 2), side, mode="bicubic", antialias=True)[0]
+def fit(shape: Sequence[int], aspect: float | None) -> Pair:
+    """The height and width of the largest part of a frame that has this aspect. Within 2% is near enough."""
+    h, w = shape[:2]
+    if not aspect or math.isclose(w / h, aspect, rel_tol=0.02):
+        return h, w
+    return min(h, max(1, round(w / aspect))), min(w, max(1, round(h * aspect)))
+
+
+def resize(frame: np.ndarray, config: Config) -> Tensor:
+    """(height, width, 3) -> (3, 256, 256) for S = 224: its middle in the training clips' shape, made square."""
+    (h, w), side = fit(frame.shape, config.aspect), round(config.image_size * 256 / 224)
+    middle = torch.from_numpy(frame)[None, (frame.shape[0] - h) // 2 :, (frame.shape[1] - w) // 2 :][:, :h, :w]
+    return F.interpolate(middle.permute(0, 3, 1, 2), side, mode="bicubic", antialias=True)[0]  # as Pillow does it
 
 
 def center_crop(frames: Tensor, size: int) -> Tensor:
@@ -49,7 +61,7 @@ def center_crop(frames: Tensor, size: int) -> Tensor:
     return frames[..., edge : edge + size, edge : edge + size]
 
 
-def augment(frames: Tensor, source: tuple[int, int], size: int, rng: np.random.Generator) -> Tensor:
+def augment(frames: Tensor, source: Pair, size: int, rng: np.random.Generator) -> Tensor:
     """Draw one rotation, shift and crop for the whole clip. There is no flip, because handedness matters."""
     angle = rng.uniform(-30, 30) if rng.random() < 0.5 else 0.0
     dx, dy = rng.integers(-10, 11, 2) if rng.random() < 0.5 else (0, 0)
@@ -57,9 +69,7 @@ def augment(frames: Tensor, source: tuple[int, int], size: int, rng: np.random.G
     return warp(frames, source, angle, (int(dx), int(dy)), (int(left), int(top)), size)
 
 
-def warp(
-    frames: Tensor, source: tuple[int, int], angle: float, shift: tuple[int, int], corner: tuple[int, int], size: int
-) -> Tensor:
+def warp(frames: Tensor, source: Pair, angle: float, shift: Pair, corner: Pair, size: int) -> Tensor:
     """Rotate, shift and crop in one pass, filling with black: uint8 (T, 3, 256, 256) -> (T, 3, S, S).
 
     The angle and the shift apply to the frame as it was recorded, whose height and width are `source`.
@@ -74,11 +84,13 @@ def warp(
     return F.grid_sample(frames.float(), grid, align_corners=False).round_().to(torch.uint8)
 
 
-def augmented_views(recorded: dict[int, np.ndarray], size: int) -> dict[str, Tensor]:
+def augmented_views(recorded: list[np.ndarray], config: Config) -> dict[str, Tensor]:
     """For the report: a few frames as evaluation sees them, and three times as training does."""
-    frames, source = torch.stack([resize(frame, size) for frame in recorded.values()]), recorded[min(recorded)].shape
-    draws = {f"Training, draw {n}": augment(frames, source[:2], size, np.random.default_rng(n + 1)) for n in (1, 2, 3)}
-    return {"As evaluation sees it": center_crop(frames, size)} | draws
+    frames, source = torch.stack([resize(frame, config) for frame in recorded]), fit(recorded[0].shape, config.aspect)
+    views = {"As evaluation sees it": center_crop(frames, config.image_size)}
+    for n in (1, 2, 3):
+        views[f"Training, draw {n}"] = augment(frames, source, config.image_size, np.random.default_rng(n + 1))
+    return views
 
 
 class Batch(NamedTuple):
@@ -88,18 +100,23 @@ class Batch(NamedTuple):
     D: Tensor | None  # (N, C̄), the description features
 
 
-Piece = tuple[Tensor, tuple[int, ...], Tensor | None]  # resized frames, their recorded height and width, and their D
+class Piece(NamedTuple):
+    """Some or all frames of one clip."""
+
+    frames: Tensor  # resized
+    D: Tensor | None
+    shape: Pair  # as recorded
 
 
 class Loader:
-    """Turns clips into batches on the device."""
+    """Turns clips into batches on the device, at the frame rate and in the shape that `config` has."""
 
     def __init__(self, config: Config, descriptions: Descriptions | None = None, workers: int | None = None) -> None:
-        self.size, self.descriptions = config.image_size, descriptions
+        self.config, self.descriptions, self.device = config, descriptions, ranks.device()
         self.workers = default_workers() if workers is None else workers
-        self.device = ranks.device()
-        self.cache: dict[Path, list[Piece]] = {}
+        self.cache: dict[Clip, list[Piece]] = {}
         self.room = 0 if self.workers else CACHE_BYTES  # a worker's cache would end with its epoch
+        self.said: set[str] = set()
 
     def epoch(self, clips: Sequence[Clip], args: RunOptions, epoch: int, step: int) -> Iterator[Batch]:
         """This rank's share of each batch of an epoch, shuffled and augmented, from the run's `step` on."""
@@ -110,79 +127,84 @@ class Loader:
 
     def batches(self, clips: Sequence[Clip], batch_size: int, seeds: Sequence[Any] | None = None) -> Iterator[Batch]:
         """The clips in the order given. With a seed for each they are augmented, and without, cropped at the centre."""
-        loaded = self.load(self.read_thinned, clips)
+        loaded, size = self.load(self.read_thinned, clips), self.config.image_size
         for start in range(0, len(clips), batch_size):
             videos, features = [], []
-            for i, frames, source, D in islice(loaded, batch_size):
-                rng = np.random.default_rng(seeds[i]) if seeds else None
-                videos.append(augment(frames, source, self.size, rng) if rng else center_crop(frames, self.size))
-                features.append(D)
+            for i, piece in islice(loaded, batch_size):
+                if isinstance(piece, str):
+                    raise UserError(piece)
+                source, rng = fit(piece.shape, self.config.aspect), np.random.default_rng(seeds[i]) if seeds else None
+                videos.append(augment(piece.frames, source, size, rng) if rng else center_crop(piece.frames, size))
+                features.append(piece.D)
             texts = [clip.text for clip in clips[start : start + batch_size]]
             D = torch.cat(features) if self.descriptions else None
             yield Batch(torch.cat(videos), [len(frames) for frames in videos], texts, D)
 
-    def pieces(self, clips: Sequence[Clip]) -> Iterator[tuple[int, Tensor, Tensor | None]]:
-        """For translation: every frame, a few at a time, as (index of the clip, frames, D). Clips may interleave."""
-        for i, frames, _, D in self.load(self.read_whole, clips):
-            yield i, center_crop(frames, self.size), D
+    def load(self, read: Callable, clips: Sequence[Clip]) -> Iterator[tuple[int, Any]]:
+        """Run `read` in the workers. Yields a clip's index, with a Piece on the device or an error's message."""
+        for i, piece in in_workers(read, clips, self.workers):
+            if not isinstance(piece, str):
+                piece = Piece._make(x.to(self.device, non_blocking=True) if torch.is_tensor(x) else x for x in piece)
+                self.report_changes(clips[i], *piece.shape)
+            yield i, piece
 
-    def load(self, read: Callable, clips: Sequence[Clip]) -> Iterator[tuple[int, Tensor, tuple[int, int], Any]]:
-        """Run `read` in the workers, and bring what it yields to the device."""
-        for i, (frames, source, D) in in_workers(read, clips, self.workers):
-            D = None if D is None else D.to(self.device, non_blocking=True)
-            yield i, frames.to(self.device, non_blocking=True), source, D
+    def report_changes(self, clip: Clip, h: int, w: int) -> None:
+        """Say so the first time that a clip is resampled, and the first time that one is cropped."""
+        rate, shape, changes = self.config.frame_rate, fit((h, w), self.config.aspect), {}
+        if "rate" not in self.said and clip.at_rate(rate) != list(range(clip.frames)):
+            changes["rate"] = f"resampled from {clip.frames} frames to {len(clip.at_rate(rate))}, at {rate:g} a second"
+        if "shape" not in self.said and shape != (h, w):
+            changes["shape"] = f"cropped from {w}x{h} to the central {shape[1]}x{shape[0]}"
+        if changes:
+            self.said |= changes.keys()
+            say(f"To match the training clips, {clip.name} is {' and '.join(changes.values())}, and others likewise.")
 
     def read_thinned(self, clip: Clip) -> list[Piece]:
-        pieces = self.cache.get(clip.path) or list(self.read(clip, thin(clip.frames), MAX_FRAMES))
-        if clip.path not in self.cache and self.room > 0:
-            self.cache[clip.path] = pieces
+        pieces = self.cache.get(clip) or list(self.read(clip, thinned=True))
+        if clip not in self.cache and self.room > 0:
+            self.cache[clip] = pieces
             self.room -= sum(part.nbytes for part in pieces[0] if isinstance(part, Tensor))
         return pieces
 
-    def read_whole(self, clip: Clip) -> Iterator[Piece]:
-        return self.read(clip, list(range(clip.frames)), PIECE[self.device.type])
-
-    def read(self, clip: Clip, used: list[int], piece: int) -> Iterator[Piece]:
-        """A worker's part: decode and resize the `used` frames, and yield them `piece` at a time."""
+    def read(self, clip: Clip, thinned: bool = False) -> Iterator[Piece]:
+        """A worker's part: decode and resize. Training takes a clip in one piece, and translation in many."""
+        used = clip.at_rate(self.config.frame_rate)
+        used, step = ([used[t] for t in thin(len(used))], MAX_FRAMES) if thinned else (used, PIECE[self.device.type])
         D = torch.from_numpy(self.descriptions.features(clip)[used]) if self.descriptions else None
-        frames = []
-        for n, frame in enumerate(video.read_frames(clip.path, clip.frames, used), 1):
-            frames.append(resize(frame, self.size))
-            if len(frames) == piece or n == len(used):
-                yield torch.stack(frames), frame.shape[:2], None if D is None else D[n - len(frames) : n]
-                frames = []
+        decoded = ((resize(frame, self.config), frame.shape[:2]) for frame in read_frames(clip, used))
+        for t in range(0, len(used), step):
+            frames, shapes = zip(*islice(decoded, step), strict=True)
+            yield Piece(torch.stack(frames), None if D is None else D[t : t + step], shapes[0])
 
 
-def open_training_data(args: RunOptions, described: bool) -> tuple[list[Clip], list[Clip], Descriptions | None]:
+def open_training_data(args: RunOptions, described: bool) -> Any:
     """The train and dev clips, and their descriptions if those are wanted. `args` gets what the data decides."""
     if args.batch_size % ranks.SIZE:
         raise UserError(f"--batch-size {args.batch_size} is global, and {ranks.SIZE} ranks cannot divide it.")
+    if not LEADER:  # the first rank does the work
+        *data, (args.lang, args.frame_rate, args.aspect, args.description_width) = ranks.broadcast([])
+        return data
     dataset = Dataset(args)
-    args.lang = dataset.lang
-    train, dev = dataset.clips("train"), dataset.clips("dev")
+    args.lang, train, dev = dataset.lang, dataset.clips("train"), dataset.clips("dev")
     if len(train) < args.batch_size:
         raise UserError(f"{len(train)} training clips are less than one batch; lower --batch-size.")
     if twice := repeats(train + dev):
         say(f"{len(twice)} clips are listed twice, such as {twice[0]}.")
-    if long := sum(clip.frames > MAX_FRAMES for clip in train):
+    if (last := Path(args.out, args.stage, "last.safetensors")).exists():  # a run goes on as it began
+        settings = Checkpoint.read(last, args.stage).settings
+        args.frame_rate, args.aspect = settings.get("frame_rate"), settings.get("aspect")
+    else:  # those of the typical clip
+        shapes = [next(read_frames(clip, [0])).shape for clip in train[:: len(train) // 32 + 1]]
+        args.frame_rate = statistics.median_low(clip.fps or 0 for clip in train) or None
+        args.aspect = statistics.median_low(w / h for h, w, _ in shapes)
+    if not args.frame_rate:
+        say("The clips' frame rate is not known, so no video will be resampled for this model; --fps gives it.")
+    if long := sum(len(clip.at_rate(args.frame_rate)) > MAX_FRAMES for clip in train):
         say(f"Thinning {long} of {len(train)} training clips evenly to {MAX_FRAMES} frames.")
-    descriptions = open_descriptions(args.out, args.descriptions_from, train + dev) if described else None
-    if descriptions:
+    if descriptions := open_descriptions(args, train + dev) if described else None:
         args.description_width = descriptions.features(train[0]).shape[1]
+    ranks.broadcast([train, dev, descriptions, (args.lang, args.frame_rate, args.aspect, args.description_width)])
     return train, dev, descriptions
-
-
-def unreadable(clips: list[Clip]) -> Iterable[str]:
-    def decode(clip: Clip) -> str:
-        try:
-            for _ in video.read_frames(clip.path, clip.frames):
-                pass
-        except (UserError, OSError) as error:
-            return f"{clip.where}: {first_line(error)}"
-        return ""
-
-    with ThreadPoolExecutor() as pool:
-        yield from filter(None, progress(pool.map(decode, clips), "decoding", total=len(clips), unit="clip"))
 
 
 @dataclass
@@ -192,27 +214,25 @@ class Options(DataOptions):
 
 
 @command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
-    dataset = Dataset(args)
+def main(args: Options) -> None:
+    dataset, clips, report = Dataset(args), [], say if args.list else print
     say(f"{dataset.top}: {dataset.layout}")
-    clips = []
     for split in dataset.splits:
         clips += (rows := dataset.checked(split))
         T = [clip.frames for clip in rows if clip.frames]
         lengths = f", {sum(T):,} frames ({min(T)} to {max(T)} a clip, median {statistics.median(T):g})" if T else ""
-        (say if args.list else print)(f"{split}: {len(rows):,} clips{lengths}")
+        report(f"{split}: {len(rows):,} clips{lengths}")
     if args.list:
         print("".join(f"{clip.split}\t{clip.name}\t{clip.frames}\t{clip.text}\n" for clip in clips), end="")
-    report = say if args.list else print
+    elif not args.quick:
+        with ThreadPoolExecutor() as pool:
+            decoded = pool.map(lambda clip: clip.problem or clip.checked(decode=True), clips)
+            list(progress(decoded, "decoding", total=len(clips), unit="clip"))
     problems = [clip.problem for clip in clips if clip.problem] + repeats(clips)
     for line in dataset.notes + problems:
         report(line)
-    for line in unreadable([] if args.list or args.quick else [clip for clip in clips if not clip.problem]):
-        problems.append(line)
-        report(line)
     if problems:
-        raise UserError(f"the data set has {len(problems):,} problem{'s' * (len(problems) > 1)}.")
+        raise UserError(f"the data set has {len(problems):,} problem{'s' * (len(problems) > 1)}: {problems[0]}.")
     say("No problems found.")
 
 

@@ -7,7 +7,7 @@ The signer's made-up language has 14 signs. It signs DAY PLACE WEATHER STRENGTH,
 "heavy rain reaches the north on monday".
 """
 
-import io
+import functools
 import itertools
 import random
 import shlex
@@ -26,40 +26,25 @@ from evaluate import main as evaluate
 from finetune import main as finetune
 from pretrain import main as pretrain
 from support import files, standin
-from support.cli import Argv, Flags, command, parse, say
-from support.sentences import read_sentences
+from support.cli import Flags, command, say
 
 MLLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 STAGE_1 = "--image-size 48 --batch-size 8 --epochs 8 --lr 3e-4"
 STAGE_2 = "--epochs 10 --lr 3e-4"
 
 # Where a hand can be, on a canvas of 100 x 100, for the arm on the picture's left: (elbow, hand).
-ARM = {
-    "down": ((33, 68), (34, 84)),
-    "up": ((28, 38), (28, 17)),
-    "out": ((27, 53), (15, 44)),
-    "chest": ((29, 66), (44, 59)),
-}
-# A sign is the two arms and whether the hands are open.
-SIGNS = {
-    "monday": ("up", "down", True),
-    "tuesday": ("down", "up", True),
-    "friday": ("up", "up", True),
-    "sunday": ("chest", "chest", True),
-    "north": ("out", "down", False),
-    "south": ("down", "out", False),
-    "coast": ("out", "out", False),
-    "hills": ("up", "out", False),
-    "rain": ("out", "up", True),
-    "snow": ("chest", "up", False),
-    "wind": ("up", "chest", False),
-    "fog": ("chest", "out", True),
-    "heavy": ("out", "chest", True),
-    "light": ("chest", "down", False),
-}
+ARM = {"down": ((33, 68), (34, 84)), "up": ((28, 38), (28, 17))}
+ARM |= {"out": ((27, 53), (15, 44)), "chest": ((29, 66), (44, 59))}
+# A sign is the two arms, and whether the hands are open.
+DAYS = {"monday": "up down open", "tuesday": "down up open", "friday": "up up open", "sunday": "chest chest open"}
+PLACES = {"north": "out down fist", "south": "down out fist", "coast": "out out fist", "hills": "up out fist"}
+WEATHER = {"rain": "out up open", "snow": "chest up fist", "wind": "up chest fist", "fog": "chest out open"}
+STRENGTHS = {"heavy": "out chest open", "light": "chest down fist"}
+SIGNS = DAYS | PLACES | WEATHER | STRENGTHS
 SKIN, SHIRT, SLEEVE, WALL = "#f0c090", "#28406e", "#c03830", "#dfe6ea"
 
 
+@functools.cache
 def draw(sign: str, size: int = 192) -> Image.Image:
     image = Image.new("RGB", (400, 400), WALL)
     pen = ImageDraw.Draw(image)
@@ -76,11 +61,11 @@ def draw(sign: str, size: int = 192) -> Image.Image:
     disc(46, 29, 1.3, "black")
     disc(54, 29, 1.3, "black")
     line([(46, 35), (50, 37), (54, 35)], "#903030", 1)
-    *arms, is_open = SIGNS[sign]
+    *arms, hands = SIGNS[sign].split()
     for side, arm in zip((1, -1), arms, strict=True):
         shoulder, elbow, (x, y) = [(50 + side * (x - 50), y) for x, y in ((39, 48), *ARM[arm])]
         line([shoulder, elbow, (x, y)], SLEEVE, 7)
-        for dx, dy in ((-7, -3), (-4, -8), (0, -9), (4, -8), (7, -3)) if is_open else ():
+        for dx, dy in ((-7, -3), (-4, -8), (0, -9), (4, -8), (7, -3)) if hands == "open" else ():
             line([(x, y), (x + dx, y + dy)], SKIN, 2)
         disc(x, y, 5, SKIN)
     return image.resize((size, size), Image.Resampling.LANCZOS)
@@ -88,11 +73,7 @@ def draw(sign: str, size: int = 192) -> Image.Image:
 
 def write_dataset(folder: Path, seed: int) -> None:
     """All 128 sentences, as folders of frames: 92 to train on, 12 for dev and 24 for test."""
-    rng, signs, pictures = random.Random(seed), list(SIGNS), {}
-    for sign in signs:
-        draw(sign).save(png := io.BytesIO(), "PNG")
-        pictures[sign] = png.getvalue()
-    utterances = list(itertools.product(signs[:4], signs[4:8], signs[8:12], signs[12:]))
+    rng, utterances = random.Random(seed), list(itertools.product(DAYS, PLACES, WEATHER, STRENGTHS))
     rng.shuffle(utterances)
     for split, part in {"train": utterances[36:], "dev": utterances[24:36], "test": utterances[:24]}.items():
         rows = ["video,text\n"]
@@ -101,7 +82,7 @@ def write_dataset(folder: Path, seed: int) -> None:
             clip.mkdir(parents=True, exist_ok=True)
             held = [sign for sign in (day, place, weather, strength) for _ in range(rng.randint(4, 6))]
             for t, sign in enumerate(held):
-                (clip / f"{t:02}.png").write_bytes(pictures[sign])
+                draw(sign).save(clip / f"{t:02}.png")
             rows.append(f"{split}/{n:03},{strength} {weather} reaches the {place} on {day}\n")
         files.write(folder / f"{split}.csv", "".join(rows))  # test.csv is last, and shows that the set is whole
 
@@ -124,8 +105,7 @@ def run(name: str, stage: Callable, *flags: str) -> None:
 
 
 @command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
+def main(args: Options) -> None:
     out, data, lm = Path(args.out), Path(args.out, "data"), Path(args.out, "lm")
     say("The signer is synthetic: a drawing that performs a made-up language of 14 signs, and no real sign language.")
     say("The first run downloads about 1.0 GB: SmolVLM-256M (the MLLM), BERT and ResNet18.")
@@ -133,7 +113,7 @@ def main(argv: Argv) -> None:
         write_dataset(data, args.seed)
 
     here, seed = ["--out", str(out)], ["--seed", str(args.seed)]
-    source = ["--data", str(data), "--lang", "en", *here]
+    source = ["--data", str(data), "--lang", "en", "--fps", "25", *here]
     run("standin", standin.main, *source, *seed)
     run("describe", describe, *source, "--mllm", MLLM, "--max-new-tokens", "48")
     run("pretrain", pretrain, *source, *seed, "--lm", str(lm), *STAGE_1.split())
@@ -141,7 +121,8 @@ def main(argv: Argv) -> None:
     with redirect_stdout(sys.stderr):
         run("evaluate", evaluate, *here, "--augmentation")
 
-    translations, references = (read_sentences(out / "eval" / name).texts for name in ("test.txt", "test.ref.txt"))
+    tables = (files.read_text(out / "eval" / name).splitlines() for name in ("test.txt", "test.ref.txt"))
+    translations, references = ([line.split("\t")[1] for line in table] for table in tables)
     print("\nSentences never seen in training:")
     for translation, reference in list(zip(translations, references, strict=True))[:6]:
         print(f"  signed:     {reference}\n  translated: {translation}")
@@ -149,7 +130,7 @@ def main(argv: Argv) -> None:
     shuffled = random.Random(args.seed).sample(translations, len(translations))
     print(f"\n{'':16}" + "".join(f"{name:>9}" for name in METRICS.values()))
     for label, hypotheses in {"test clips": translations, "videos shuffled": shuffled}.items():
-        print(f"{label:16}" + "".join(f"{value:9.1f}" for value in score(hypotheses, references, "en").values()))
+        print(f"{label:16}" + "".join(f"{value:9.1f}" for value in score(hypotheses, references).values()))
     print("The second row is what the sentence pattern earns without the right video. The signer is synthetic.")
     print(f"\nOpen {out / 'eval/test.html'} in a browser, then try:")
     print(f"  {typed('translate', [str(data / 'test/000'), *here])}")

@@ -6,21 +6,25 @@
 Run the same command again to resume, with any number of ranks. Identical frames are described once.
 """
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from support import hub, ranks, server, video
-from support.cli import LEADER, Argv, UserError, command, parse, progress, say
-from support.datasets import Clip, DataOptions, Dataset
-from support.descriptions import Store, Writer, writing
+from support import files, hub, ranks, server
+from support.authors import AuthorsDescriptions
+from support.cli import LEADER, UserError, command, progress, say
+from support.datasets import SPLITS, DataOptions, Dataset
+from support.descriptions import FILE, Descriptions, Store, Writer, digest, find_descriptions, nearest, select, views
 from support.memory import InHalves
+from support.video import Clip
 
 # Quoted from Fig. 3 of the paper (Kim, Jeon, Bae and Kim), with its spelling.
 EXAMPLE = "Describe the motion in this image. Example: Q: Describe the motion in this image. A: "
@@ -39,7 +43,13 @@ PROMPTS = {
     "and lips pressed together.",
 }
 TEXT_SETTINGS = ("mllm", "prompt", "every", "video_frames", "frame_size", "max_new_tokens")
-Job = tuple[int, list[np.ndarray]]  # an id in the store, and the frame to describe (or, for Table C.1, the frames)
+Reply = tuple[int, str, bool]  # a job's id, its description, and whether that was cut at --max-new-tokens
+
+
+class Job(NamedTuple):
+    id: int  # in the store
+    frames: list[np.ndarray]  # one, or for Table C.1 a few
+    where: str = ""
 
 
 @dataclass
@@ -48,13 +58,11 @@ class Options(DataOptions):
     prompt: Annotated[str, "1 to 6 for those of Fig. 3 (Table 5), or your own text"] = "3"
     every: Annotated[int, "describe every Nth frame, and give the others their nearest description", "> 0"] = 1
     video_frames: Annotated[int | None, "describe each clip once, as a video of N frames (Table C.1)", "> 0"] = None
-    frame_size: Annotated[int | None, "resize frames to N x N; 0 leaves them (default: 256 for CSL-Daily)", ">= 0"] = (
-        None
-    )
+    frame_size: Annotated[int | None, "resize frames to N x N; 0 does not (default: 256 in CSL-Daily)", ">= 0"] = None
     max_new_tokens: Annotated[int, "the longest description", "> 0"] = 256
     encoder: Annotated[str, "ψ_de, which embeds the descriptions (Table 6)"] = "google-bert/bert-base-cased"
     pooling: Annotated[Literal["cls", "mean"], "ψ_de's first token, or the mean of its tokens (Table 6)"] = "cls"
-    texts_from: Annotated[str | None, "take the texts from another run's descriptions, to embed them anew"] = None
+    texts_from: Annotated[str | None, "embed the texts of another run, or of the authors' files"] = None
     batch_size: Annotated[int | None, "frames at a time, or requests in flight (GPU 64, CPU 16)", "> 0"] = None
     server: Annotated[str | None, "URL of an OpenAI-compatible server that runs --mllm, such as vLLM"] = None
     timeout: Annotated[float, "seconds to wait for one reply of the server", "> 0"] = 300
@@ -66,7 +74,6 @@ class MLLM:
 
     def __init__(self, args: Options, device: torch.device) -> None:
         self.args, self.kind = args, "video" if args.video_frames else "image"
-        self.in_halves = InHalves(self.generate)
         self.processor = hub.load(AutoProcessor, args.mllm)
         self.model = hub.load_model(AutoModelForImageTextToText, args.mllm, ranks.autocast_type(), device_map=device)
         if not hasattr(self.processor, f"{self.kind}_processor"):
@@ -82,19 +89,18 @@ class MLLM:
         else:  # Video-LLaVA
             self.text = f"USER: <{self.kind}>\n{args.prompt} ASSISTANT:"
 
-    def __call__(self, jobs: list[Job]) -> list[tuple[int, str]]:
-        return self.in_halves(jobs)
-
-    def generate(self, jobs: list[Job]) -> list[tuple[int, str]]:
+    def __call__(self, jobs: list[Job]) -> list[Reply]:
         if self.kind == "image":
-            media: dict[str, Any] = {"images": [[Image.fromarray(frames[0])] for _, frames in jobs]}
+            media: dict[str, Any] = {"images": [[Image.fromarray(job.frames[0])] for job in jobs]}
         else:
-            media = {"videos": [np.stack(frames) for _, frames in jobs], "do_sample_frames": False}
+            media = {"videos": [np.stack(job.frames) for job in jobs], "do_sample_frames": False}
         inputs = self.processor(text=[self.text] * len(jobs), padding=True, return_tensors="pt", **media)
         inputs = inputs.to(self.model.device, self.model.dtype)
         tokens = self.model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=self.args.max_new_tokens)
-        replies = self.processor.batch_decode(tokens[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-        return [(i, reply.strip()) for (i, _), reply in zip(jobs, replies, strict=True)]
+        tokens = tokens[:, inputs.input_ids.shape[1] :].cpu()
+        cut = ~torch.isin(tokens, torch.tensor(self.model.generation_config.eos_token_id)).any(1)
+        texts = [text.strip() for text in self.processor.batch_decode(tokens, skip_special_tokens=True)]
+        return list(zip([job.id for job in jobs], texts, cut.tolist(), strict=True))
 
 
 class DescriptionEncoder:
@@ -116,47 +122,39 @@ class DescriptionEncoder:
         return D.cpu().numpy()
 
 
-def views(clip: Clip, args: Options) -> Iterator[list[np.ndarray]]:
-    """What the MLLM is shown of a clip: every Nth frame on its own, or one video of a few frames."""
-    T, size = clip.frames, args.frame_size
-    wanted = np.linspace(0, T - 1, args.video_frames).round().astype(int).tolist() if args.video_frames else []
-    indices = sorted(set(wanted)) or range(0, T, args.every)
-    frames = video.read_frames(clip.path, T, indices)
-    if size:
-        frames = (np.array(Image.fromarray(frame).resize((size, size))) for frame in frames)
-    if wanted:
-        by_index = dict(zip(indices, frames, strict=True))
-        yield [by_index[t] for t in wanted]
-    else:
-        yield from ([frame] for frame in frames)
-
-
-def new_jobs(clips: list[Clip], store: Writer, args: Options) -> Iterator[Job]:
+def new_jobs(clips: list[Clip], store: Writer) -> Iterator[Job]:
     """Each frame that has no description yet, once. It is one stream, so batches fill across clips."""
     for clip in progress([clip for clip in clips if not store.has_texts(clip)], "describing", unit="clip"):
         ids = []
-        for frames in views(clip, args):
-            i, is_new = store.claim(frames)
+        for t, frames in views(clip, store.settings):
+            i, is_new = store.claim(digest(frames))
             ids.append(i)
             if is_new:
-                yield i, frames
-        nearest = (min((t + (args.every - 1) // 2) // args.every, len(ids) - 1) for t in range(clip.frames))
-        store.add_clip(clip, [ids[k] for k in nearest])
+                yield Job(i, frames, f"frame {t + 1} of {clip.name}")
+        store.add_clip(clip, nearest(ids, clip, store.settings["every"]))
 
 
-def describe(jobs: Iterator[Job], args: Options, device: torch.device) -> Iterator[list[tuple[int, str]]]:
-    """Yield the descriptions as they come. The first rank hands out the jobs, and every rank runs the MLLM."""
+def copy_texts(clips: list[Clip], source: AuthorsDescriptions, store: Writer) -> None:
+    for clip in progress(clips, "copying texts", unit="clip"):
+        texts = source.texts(clip)
+        ids = [store.claim(hashlib.sha256(text.encode()).digest())[0] for text in texts]
+        store.add_clip(clip, np.array(ids))
+        store.add_texts(dict(zip(ids, texts, strict=True)))
+
+
+def describe(jobs: Iterator[Job], args: Options, device: torch.device) -> Iterator[list[Reply]]:
+    """Yield the descriptions as they come. The first rank has the jobs, and each runs the MLLM on its share."""
     batch_size = args.batch_size or (64 if device.type == "cuda" or args.server else 16)
     if args.server:
         yield from server.describe(jobs, args, batch_size)
         return
     mllm = None
-    for mine in ranks.scatter(jobs, batch_size):
-        mllm = mllm or MLLM(args, device)  # loaded only if there is work for it
-        yield ranks.collect(mllm(mine) if mine else [])
+    while batch := ranks.broadcast(list(islice(jobs, batch_size * ranks.SIZE))):
+        mllm = mllm or InHalves(MLLM(args, device))  # loaded only if there is work for it
+        yield ranks.collect(mllm(mine) if (mine := list(ranks.share(batch))) else [])
 
 
-def store_settings(args: Options, dataset: Dataset, source: Store | None) -> dict[str, Any]:
+def store_settings(args: Options, dataset: Dataset, source: Descriptions | None) -> dict[str, Any]:
     """The settings that the store is stamped with. Those of --texts-from hold for its texts."""
     if args.prompt.strip().isdecimal() and args.prompt.strip() not in PROMPTS:
         raise UserError("--prompt takes 1 to 6, or a text.")
@@ -165,36 +163,42 @@ def store_settings(args: Options, dataset: Dataset, source: Store | None) -> dic
     args.prompt = PROMPTS.get(args.prompt.strip(), args.prompt)
     if args.frame_size is None:
         args.frame_size = 256 if dataset.layout == "CSL-Daily" else 0
-    if source:
-        for name in TEXT_SETTINGS:
-            if name in args.typed and getattr(args, name) != source.settings[name]:
-                raise UserError(f"the texts in {args.texts_from} were made with another {name}.")
-            setattr(args, name, source.settings[name])
+    given = source.settings if source else {}
+    for name in given.keys() & set(TEXT_SETTINGS):
+        if name in args.typed and getattr(args, name) != given[name]:
+            raise UserError(f"the texts in {args.texts_from} were made with another {name}.")
+        setattr(args, name, given[name])
     return {name: getattr(args, name) for name in (*TEXT_SETTINGS, "encoder", "pooling")}
 
 
 @command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
-    device, dataset, folder = ranks.start(), Dataset(args), Path(args.out, "descriptions")
-    source = Store(Path(args.texts_from)) if args.texts_from else None
+def main(args: Options) -> None:
+    device, folder = ranks.start(), Path(args.out, "descriptions")
+    dataset, source = Dataset(args), find_descriptions(args.texts_from) if args.texts_from else None
     settings = store_settings(args, dataset, source)
     if not LEADER:  # the other ranks only answer
         for _ in describe(iter([]), args, device):
             pass
         return
-    clips = [clip for split in dataset.splits for clip in dataset.clips(split)]
-    with writing(folder, settings, source) as store:
-        count = 0
-        for texts in describe(new_jobs(clips, store, args), args, device):
-            store.add_texts(texts)
-            count += len(texts)
+    splits = source.splits if isinstance(source, AuthorsDescriptions) else SPLITS
+    clips = [clip for split in dataset.splits if split in splits for clip in dataset.clips(split)]
+    with files.lock(folder), files.connect(folder / FILE) as db:
+        store = Writer(db, folder / FILE, settings, source.path if isinstance(source, Store) else None)
+        if isinstance(source, AuthorsDescriptions):
+            copy_texts(clips, source, store)
+        if args.server:
+            store.forget_blank_texts()
+        cut: list[bool] = []
+        for replies in describe(new_jobs(clips, store), args, device):
+            store.add_texts({i: text for i, text, _ in replies})
+            cut += [is_cut for *_, is_cut in replies]
         if ids := store.without_features():
             psi_de = DescriptionEncoder(args, device)
             for start in progress(range(0, len(ids), 64), "embedding", unit="batch"):
                 batch = ids[start : start + 64]
-                store.add_features(batch, psi_de(store.texts(batch)))  # F.1 line 6
-    say(f"{folder} covers {len(clips)} clips, with {count} new descriptions and {len(ids)} new features.")
+                store.add_features(batch, psi_de(select(db, "frames", "text", batch)))  # F.1 line 6
+    say(f"{folder} covers {len(clips)} clips, with {len(cut)} new descriptions and {len(ids)} new features.")
+    say(f"{sum(cut)} of the new descriptions were cut at --max-new-tokens {args.max_new_tokens}.")
 
 
 if __name__ == "__main__":

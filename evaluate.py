@@ -1,7 +1,7 @@
 """Sec. 5.1: BLEU-1 to BLEU-4 and ROUGE-L, in the paper's convention.
 
     python evaluate.py                                       translate the test split, score it, write the report
-    python evaluate.py --hyp FILE --ref FILE --lang de       score two text files, a sentence a line
+    python evaluate.py --hyp FILE --ref FILE                 score two text files, a sentence a line
     python evaluate.py --compare runs/other/eval/test.txt    also test the difference from another system
 
 The references are the annotation's own text. Each score comes with a bootstrap 95% interval.
@@ -13,38 +13,35 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from sacrebleu.metrics import BLEU
 
-from support import files
-from support.cli import LEADER, Argv, TranslationOptions, UserError, command, parse, say
-from support.datasets import DataOptions, Dataset
-from support.sentences import Sentences, paired_with, read_hypotheses_and_references
+from support.cli import LEADER, TranslationOptions, UserError, command, say
+from support.datasets import SPLITS, DataOptions, Dataset
+from support.sentences import Sentences, as_references, paired, read_sentences
+from support.video import Clip
 
 METRICS = {"bleu1": "BLEU-1", "bleu2": "BLEU-2", "bleu3": "BLEU-3", "bleu4": "BLEU-4", "rouge_l": "ROUGE-L"}
 BETA = 1.2  # of ROUGE-L's F-measure. The paper says F1, and its numbers come from this.
 MAX_WORDS = 5000  # in a sentence
 SAMPLES = 1000  # for the intervals and the paired test
+# The scripts without spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese characters.
+UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]"
 
 
-def by_character(lang: str) -> bool:
-    """Chinese, and Japanese with it, has no spaces between words."""
-    return re.split("[-_]", lang.lower())[0] in ("zh", "zho", "cmn", "yue", "chinese", "ja", "jpn")
+def by_character(references: Sequence[str]) -> bool:
+    text = "".join(words(" ".join(references)))
+    return len(re.findall(UNSPACED, text)) > len(text) / 3
 
 
-def check_language(sentences: Sequence[str], lang: str) -> None:
-    text = "".join("".join(sentences).split())
-    if not by_character(lang) and len(re.findall("[\u4e00-\u9fff]", text)) > len(text) / 2:
-        raise UserError(f"the sentences are Chinese, which is scored by character; give --lang zh, not {lang}.")
-
-
-def words(sentence: str, lang: str) -> list[str]:
+def words(sentence: str, characters: bool = False) -> list[str]:
     """NFKC first: mBART's tokenizer turns ，？！ into ASCII, so the reference must be treated alike."""
     parts = unicodedata.normalize("NFKC", sentence).split()
-    return list("".join(parts)) if by_character(lang) else parts
+    return list("".join(parts)) if characters else parts
 
 
 def rouge_l(hypothesis: list[str], reference: list[str]) -> float:
@@ -60,17 +57,24 @@ def rouge_l(hypothesis: list[str], reference: list[str]) -> float:
     return (1 + BETA**2) * precision * recall / (recall + BETA**2 * precision)
 
 
-def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], lang: str) -> np.ndarray:
+def sentence_counts(hypotheses: Sequence[str], references: Sequence[str], bleu: BLEU) -> np.ndarray:
     """For each sentence: its matching 1- to 4-grams, all its 1- to 4-grams, both lengths, its ROUGE-L, and a 1."""
-    bleu = BLEU(tokenize=tokenizer(lang), effective_order=True)  # that option does not affect the counts
     rows: list[list[float]] = []
+    characters = by_character(references)
     for hypothesis, reference in zip(hypotheses, references, strict=True):
-        hyp, ref = words(hypothesis, lang), words(reference, lang)
+        hyp, ref = words(hypothesis, characters), words(reference, characters)
         if max(len(hyp), len(ref)) > MAX_WORDS:
             raise UserError(f"sentence {len(rows) + 1} has over {MAX_WORDS} words; put one sentence on each line.")
-        found = bleu.sentence_score(" ".join(hyp), [" ".join(ref)])
+        found = bleu.corpus_score([" ".join(words(hypothesis))], [[" ".join(words(reference))]])
         rows.append([*found.counts, *found.totals, found.sys_len, found.ref_len, rouge_l(hyp, ref), 1])
     return np.array(rows)
+
+
+def sacrebleu_for(references: Sequence[str], tokenize: str | None = None) -> BLEU:
+    try:
+        return BLEU(tokenize=tokenize or ("char" if by_character(references) else "13a"), references=[[""]])
+    except (KeyError, ImportError, RuntimeError):
+        raise UserError(f"--tokenize takes {', '.join(BLEU.TOKENIZERS)}; some need more packages.") from None
 
 
 def metrics(total: np.ndarray) -> dict[str, float]:
@@ -84,8 +88,8 @@ def metrics(total: np.ndarray) -> dict[str, float]:
     return scores | {"rouge_l": 100 * rouge_sum / sentences}
 
 
-def score(hypotheses: Sequence[str], references: Sequence[str], lang: str) -> dict[str, float]:
-    return metrics(sentence_counts(hypotheses, references, lang).sum(0))
+def score(hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float]:
+    return metrics(sentence_counts(hypotheses, references, sacrebleu_for(references)).sum(0))
 
 
 def resampled(counts: np.ndarray) -> np.ndarray:
@@ -115,34 +119,11 @@ def compare(ours: np.ndarray, theirs: np.ndarray) -> dict[str, dict]:
     return found
 
 
-def tokenizer(lang: str) -> str:
-    return "char" if by_character(lang) else "13a"
-
-
 def with_period(sentences: Sequence[str]) -> list[str]:
     """SignJoey's convention. A system that writes the " ." itself is left alone, even where it forgot one."""
     if sum(sentence.endswith(" .") for sentence in sentences) > len(sentences) / 2:
         return list(sentences)
     return [f"{sentence} ." if sentence and not sentence.endswith(" .") else sentence for sentence in sentences]
-
-
-def results(hypotheses: list[str], references: list[str], lang: str, period: bool, other: list[str] | None) -> dict:
-    """The scores with all that is needed to publish them. `other` is a second system's hypotheses."""
-    check_language(references, lang)
-    prepare = with_period if period else list
-    counts = sentence_counts(prepare(hypotheses), prepare(references), lang)
-    signature = BLEU(tokenize=tokenizer(lang), references=[[""]]).get_signature()
-    unit, stop = "characters" if by_character(lang) else "words", '" ." appended' if period else "text as annotated"
-    found = metrics(counts.sum(0)) | {
-        "intervals": intervals(resampled(counts)),
-        "sentences": len(references),
-        "lang": lang,
-        "signature": str(signature),
-        "convention": f"{stop}, NFKC, by {unit}; ROUGE-L is the mean F-measure with beta {BETA}",
-    }
-    if other is not None:
-        found["comparison"] = compare(counts, sentence_counts(prepare(other), prepare(references), lang))
-    return found
 
 
 def summary(found: dict[str, Any]) -> str:
@@ -151,11 +132,10 @@ def summary(found: dict[str, Any]) -> str:
         low, high = found["intervals"][key]
         lines.append(f"{name:8}{found[key]:6.2f}   95% interval {low:6.2f} to {high:6.2f}")
         if versus := found.get("comparison", {}).get(key):
-            lines[-1] += (
-                f"   other {versus['other']:6.2f}, difference {versus['difference']:+.2f}, p = {versus['p']:.3f}"
-            )
+            lines[-1] += "   other {other:6.2f}, difference {difference:+.2f}, p = {p:.3f}".format(**versus)
     skipped = f", {len(found['skipped'])} more left out" if found.get("skipped") else ""
-    return "\n".join([*lines, f"{found['sentences']} sentences{skipped}; {found['convention']}", found["signature"]])
+    lines += [f"{found['sentences']} sentences{skipped}; {found['convention']}", found["signature"]]
+    return "\n".join([*lines, found.get("warning", "")]).strip()
 
 
 @dataclass
@@ -167,15 +147,37 @@ class Options(DataOptions, TranslationOptions):
     ref: Annotated[str | None, "the references for --hyp: a text file, or an annotation table"] = None
     compare: Annotated[str | None, "another system's translations, for a paired permutation test"] = None
     period: Annotated[bool, 'append " ." to each sentence, as SignJoey and many later papers do'] = False
+    tokenize: Annotated[str | None, "sacreBLEU's, such as none (default: 13a, or char if the script needs it)"] = None
     json: Annotated[bool, "print the results as JSON"] = False
 
 
-def evaluate_files(args: Options) -> dict[str, Any]:
-    if not (args.hyp and args.ref and args.lang):
-        raise UserError("scoring files takes all three of --hyp, --ref and --lang.")
-    hypotheses, references = read_hypotheses_and_references(Path(args.hyp), Path(args.ref))
-    other = paired_with(references, Path(args.compare)) if args.compare else None
-    return results(hypotheses, references.texts, args.lang, args.period, other)
+def results(hypotheses: list[str], references: list[str], other: list[str] | None, args: Options) -> dict[str, Any]:
+    """The scores with all that is needed to publish them. `other` is a second system's hypotheses."""
+    prepare, bleu = with_period if args.period else list, sacrebleu_for(references, args.tokenize)
+    counts = sentence_counts(prepare(hypotheses), prepare(references), bleu)
+    unit = "characters" if by_character(references) else "words"
+    stop = '" ." appended' if args.period else "text as annotated"
+    found: dict[str, Any] = metrics(counts.sum(0)) | {
+        "intervals": intervals(resampled(counts)),
+        "sentences": len(references),
+        "lang": args.lang,
+        "signature": str(bleu.get_signature()),
+        "convention": f"{stop}, NFKC, by {unit}; ROUGE-L is the mean F-measure with beta {BETA}",
+    }
+    if other is not None:
+        found["comparison"] = compare(counts, sentence_counts(prepare(other), prepare(references), bleu))
+    return found
+
+
+def seen_before(clips: list[Clip], split: str, seen: dict[str, list[int]] | None) -> dict[str, Any]:
+    """How many of the clips are, by their content, among those that the checkpoint was trained on or chosen on."""
+    if seen is None:  # the authors' checkpoint, or one of format 1
+        return {"seen": None}
+    stamps, earlier = [clip.stamp for clip in clips], SPLITS[: SPLITS.index(split)]
+    counts = {name: int(np.isin(stamps, seen[name]).sum()) for name in earlier}
+    overlaps = " and ".join(f"{count} were in its {name} split" for name, count in counts.items() if count)
+    warning = f"Not a held-out score: the model has seen some of these {len(clips)} clips ({overlaps})."
+    return {"seen": counts} | ({"warning": warning} if overlaps else {})
 
 
 def evaluate_split(args: Options) -> dict[str, Any]:
@@ -189,50 +191,54 @@ def evaluate_split(args: Options) -> dict[str, Any]:
     from translate import Translator
 
     device, stem = ranks.start(), Path(args.out, "eval", args.split)
-    if args.compare and Path(args.compare).resolve() == stem.with_suffix(".txt").resolve():
-        raise UserError(f"this evaluation would replace {args.compare}; give it another --out.")
     saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
     saved.inherit_settings(args, DATA)
     dataset = Dataset(args)
-    clips, lang = dataset.clips(args.split, scored=True), dataset.lang
-    check_language([clip.text for clip in clips], lang)
+    args.lang, clips = dataset.lang, ranks.broadcast(dataset.clips(args.split, scored=True) if LEADER else [])
     references = Sentences([clip.text for clip in clips], [clip.name for clip in clips], f"the {args.split} split")
-    other = paired_with(references, Path(args.compare)) if args.compare else None
+    other = paired(read_sentences(Path(args.compare), args), references) if args.compare else None
+    sacrebleu_for(references.texts, args.tokenize)  # a wrong name is refused before the work
     say(f"Translating {len(clips)} {args.split} clips of {args.data} with {saved.path}.")
-    model, tokens = saved.network(device, lm=args.lm, lang=lang)
+    model, tokenizer = saved.network(device, lm=args.lm, lang=args.lang)
     needs_descriptions = model.config.descriptions and not model.config.mapper  # Table 3, rows 2 and 4
-    descriptions = open_descriptions(args.out, args.descriptions_from, clips) if needs_descriptions else None
-    translator = Translator(model, tokens, args.max_new_tokens, args.beams, args.batch_size)
-    translations = translator.split(clips, Loader(model.config, descriptions, args.workers))
+    loader = Loader(model.config, open_descriptions(args, clips) if needs_descriptions else None, args.workers)
+    translations = Translator(model, tokenizer, args.max_new_tokens, args.beams, args.batch_size).split(clips, loader)
     hypotheses = [translation.text for translation in translations]
 
-    found = results(hypotheses, references.texts, lang, args.period, other)
-    found |= {"split": args.split, "skipped": [clip.name for clip in dataset.skipped], "checkpoint": str(saved.path)}
-    found |= {"beams": args.beams, "max_new_tokens": args.max_new_tokens}
+    found = results(hypotheses, references.texts, other, args) | seen_before(clips, args.split, saved.info.get("seen"))
+    found |= {key: getattr(args, key) for key in ("split", "data", "beams", "max_new_tokens")}
+    found |= {"step": saved.info.get("step"), "weights": saved.info.get("ancestors", [None])[-1]}  # their checksum
+    found |= {"skipped": [clip.name for clip in dataset.skipped], "checkpoint": str(saved.path)}
     if LEADER:
-        pairs = [(words(text, lang), words(clip.text, lang)) for text, clip in zip(hypotheses, clips, strict=True)]
-        examples = [report.Example(clip, *pair, 100 * rouge_l(*pair)) for clip, pair in zip(clips, pairs, strict=True)]
+        split = partial(words, characters=by_character(references.texts))
+        pairs = zip(clips, map(split, hypotheses), map(split, references.texts), strict=True)
+        examples = [{"clip": clip, "words": pair, "rouge": 100 * rouge_l(*pair)} for clip, *pair in pairs]
         shown = slice(None, None, math.ceil(len(clips) / report.MATRIX))
         texts, limit = references.texts[shown], model.lm.config.max_position_embeddings
-        L_tilde = TextEncoder(model.psi_enc)([tokens.encode(text)[:limit] for text in texts])
+        L_tilde = TextEncoder(model.psi_enc)([tokenizer.encode(text)[:limit] for text in texts])
         cosines = similarity(L_tilde.new_tensor([t.M for t in translations[shown]]), L_tilde).tolist()
-        views = augmented_views(report.strip(clips[0]), model.config.image_size) if args.augmentation else {}
-        page = report.page(found, METRICS, examples, {"texts": texts, "cosines": cosines}, views, args)
-        with files.lock(stem.parent):
-            for suffix, texts in ((".txt", hypotheses), (".ref.txt", references.texts)):
-                files.write(
-                    stem.with_suffix(suffix), "".join(f"{c.name}\t{t}\n" for c, t in zip(clips, texts, strict=True))
-                )
-            files.write(stem.with_suffix(".json"), json.dumps(found, indent=2) + "\n")
-            files.write(stem.with_suffix(".html"), page)
+        views = augmented_views(list(report.strip(clips[0]).values()), model.config) if args.augmentation else {}
+        contents = {
+            ".txt": "".join(f"{clip.name}\t{text}\n" for clip, text in zip(clips, hypotheses, strict=True)),
+            ".ref.txt": "".join(f"{clip.name}\t{clip.text}\n" for clip in clips),
+            ".html": report.page(found, METRICS, examples, {"texts": texts, "cosines": cosines}, views, args),
+            ".json": json.dumps(found, indent=2) + "\n",
+        }
+        report.save(stem, contents)
         say(f"Wrote {stem}.json, the translations in {stem}.txt and the report {stem}.html.")
     return found
 
 
 @command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
-    found = evaluate_files(args) if args.hyp or args.ref else evaluate_split(args)
+def main(args: Options) -> None:
+    if args.hyp and args.ref:
+        references = as_references(read_sentences(Path(args.ref), args, args.split if "split" in args.typed else None))
+        other = paired(read_sentences(Path(args.compare), args), references) if args.compare else None
+        found = results(paired(read_sentences(Path(args.hyp), args), references), references.texts, other, args)
+    elif args.hyp or args.ref:
+        raise UserError("scoring files takes both --hyp and --ref.")
+    else:
+        found = evaluate_split(args)
     if LEADER:
         print(json.dumps(found) if args.json else summary(found))
 

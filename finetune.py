@@ -3,7 +3,7 @@
     torchrun --nproc_per_node 4 finetune.py     the paper's run
     python finetune.py --out DIR                after pretrain.py --out DIR, whose settings it takes over
 
-Run the same command again to resume. Start reading at `finetune`. The shape letters are defined in model.py.
+Run the same command again to resume. Start reading at `main`. The shape letters are defined in model.py.
 """
 
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ from evaluate import score
 from model import MMSLT, freeze
 from pretrain import cosine, decay_groups
 from support import checkpoint, ranks
-from support.cli import Argv, SearchOptions, UserError, command, parse
-from support.datasets import Clip
+from support.cli import SearchOptions, UserError, command
 from support.language import IGNORE, Tokenizer, check_clips
 from support.memory import plan_chunks
-from support.state import RunOptions, State, stage_one
+from support.state import RunOptions, open_state, stage_one
+from support.video import Clip
 from translate import Translator
 
 
@@ -39,6 +39,10 @@ class Options(RunOptions, SearchOptions):
     from_scratch: Annotated[bool, "do without stage 1 (Table 3, rows 1 and 2)"] = False
     freeze_visual: Annotated[bool, "do not train ψ_vis (Table C.6)"] = False
     small_vocab: Annotated[bool, "let ψ_dec write only the training text's tokens: faster, but another loss"] = False
+
+    def __post_init__(self) -> None:
+        if self.from_scratch and self.descriptions and self.mapper:
+            raise UserError("only stage 1 trains the mapper, so --from-scratch needs --no-mapper or --no-descriptions.")
 
 
 def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
@@ -62,7 +66,8 @@ class SLT(nn.Module):
         return {"loss": translation_loss(out.logits, labels, self.args.label_smoothing)}  # Eq. (7)
 
 
-def finetune(args: Options) -> None:
+@command
+def main(args: Options) -> None:
     """Algorithm F.2. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
     device, dtype = ranks.start(), ranks.autocast_type(args.precision)
     parent = None if args.from_scratch else stage_one(args, args.checkpoint)
@@ -92,7 +97,7 @@ def finetune(args: Options) -> None:
     steps = args.epochs * (len(train) // args.batch_size)
 
     # fmt: off
-    with State(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:  # resumes, if a run is saved
+    with open_state(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:  # resumes a saved run
         net = DistributedDataParallel(slt, find_unused_parameters=True) if ranks.SIZE > 1 else slt
         for epoch in range(state.epoch, args.epochs):                               # F.2 line 3
             net.train()
@@ -116,16 +121,8 @@ def dev_scores(model: MMSLT, tokenizer: Tokenizer, dev: list[Clip], loader: Load
     """Translate the dev split, each rank its share, and score it as one corpus."""
     ranks.broadcast_statistics(model)
     translations = Translator(model, tokenizer, args.max_new_tokens, args.beams).split(dev, loader)
-    scores = score([translation.text for translation in translations], [clip.text for clip in dev], tokenizer.lang)
+    scores = score([translation.text for translation in translations], [clip.text for clip in dev])
     return {"dev_bleu4": scores["bleu4"], "dev_rouge_l": scores["rouge_l"]}
-
-
-@command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
-    if args.from_scratch and args.descriptions and args.mapper:
-        raise UserError("only stage 1 trains the mapper, so --from-scratch needs --no-mapper or --no-descriptions.")
-    finetune(args)
 
 
 if __name__ == "__main__":

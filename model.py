@@ -46,6 +46,8 @@ class Config:
     lora: Annotated[Literal["both", "encoder", "decoder", "none"], "where LoRA goes (Table C.3)"] = "both"
     temporal: Annotated[Literal["joint", "separate"], "one convolution for V ⊕ D̂, or one each (Table C.4)"] = "joint"
     description_width: int = 768  # C̄, which the description encoder decides
+    frame_rate: float | None = None  # of the training clips, and so of whatever the network is shown
+    aspect: float | None = None  # likewise their width over their height
 
 
 def mlp(width_in: int, width_hidden: int, width_out: int) -> nn.Sequential:

@@ -3,7 +3,7 @@
     torchrun --nproc_per_node 4 pretrain.py     the paper's run
     python pretrain.py --data DIR --lang en     your own data, on one GPU or a CPU
 
-Run the same command again to resume. Start reading at `pretrain`. The shape letters are defined in model.py.
+Run the same command again to resume. Start reading at `main`. The shape letters are defined in model.py.
 """
 
 import json
@@ -19,11 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 from data import Batch, Loader, open_training_data
 from model import MMSLT, TextEncoder, average
 from support import checkpoint, files, ranks
-from support.cli import LEADER, Argv, UserError, command, parse
-from support.datasets import Clip
+from support.cli import LEADER, UserError, command
 from support.language import Tokenizer, check_clips
 from support.memory import plan_chunks
-from support.state import RunOptions, State
+from support.state import RunOptions, open_state
+from support.video import Clip
 
 
 @dataclass
@@ -36,6 +36,12 @@ class Options(RunOptions):
     lam: Annotated[float, "λ of Eq. (6) (Fig. C.1)", ">= 0"] = 0.1
     align: Annotated[Literal["encoder", "adapter", "none"], "align M, SE (Table C.5) or nothing (Table 3)"] = "encoder"
     dm_loss: Annotated[Literal["l2", "kl"], "the mapper's loss (Table C.7)"] = "l2"
+
+    def __post_init__(self) -> None:
+        if self.align != "none" and self.batch_size == 1:
+            raise UserError("with --batch-size 1 a clip has no other to be told from, so Eq. (5) is always zero.")
+        if self.align == "none" and not (self.descriptions and self.mapper):
+            raise UserError("without alignment and mapper stage 1 has no loss; use finetune.py --from-scratch.")
 
 
 def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "l2") -> Tensor:
@@ -105,7 +111,8 @@ def cosine(step: int, steps: int, first: float, last: float = 1e-8) -> float:
     return last + (first - last) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
-def pretrain(args: Options) -> None:
+@command
+def main(args: Options) -> None:
     """Algorithm F.1. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
     device, dtype = ranks.start(), ranks.autocast_type(args.precision)
     train, dev, descriptions = data = open_training_data(args, described=args.descriptions)  # F.1 line 1
@@ -125,7 +132,7 @@ def pretrain(args: Options) -> None:
     steps = args.epochs * (len(train) // args.batch_size)
 
     # fmt: off
-    with State(args, model, data, optimizer=optimizer, scaler=scaler) as state:     # resumes, if a run is saved
+    with open_state(args, model, data, optimizer=optimizer, scaler=scaler) as state:  # resumes a saved run
         net = DistributedDataParallel(mmlp, find_unused_parameters=True) if ranks.SIZE > 1 else mmlp
         for epoch in range(state.epoch, args.epochs):                               # F.1 line 4
             net.train()
@@ -160,16 +167,6 @@ def dev_loss(mmlp: MMLP, dev: list[Clip], loader: Loader, B: int) -> tuple[float
         results.append((len(cosines) * losses["loss"].item(), {"texts": batch.texts, "cosines": cosines.tolist()}))
     totals, pictures = zip(*ranks.collect(results), strict=True)
     return sum(totals) / len(dev), pictures[0]
-
-
-@command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
-    if args.align != "none" and args.batch_size == 1:
-        raise UserError("with --batch-size 1 a clip has no other to be told from, so Eq. (5) is always zero.")
-    if args.align == "none" and not (args.descriptions and args.mapper):
-        raise UserError("without alignment and mapper stage 1 has no loss; use finetune.py --from-scratch.")
-    pretrain(args)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Video in, sentence out. It needs neither the MLLM nor descriptions.
 
-    python translate.py clip.mp4 frames_folder/ --checkpoint runs/mmslt/finetune/best.safetensors
+    python translate.py clip.mp4 frames_folder/ videos_folder/ table.csv --out runs/mmslt
 
-From Python:
+It prints each clip's name, a tab and its sentence. From Python:
 
     from translate import Translator
     translator = Translator.load("runs/mmslt/finetune/best.safetensors")
@@ -10,31 +10,27 @@ From Python:
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from data import Loader
+from data import Loader, center_crop
 from model import MMSLT, average
-from support import ranks, video
+from support import ranks
 from support.checkpoint import Checkpoint
-from support.cli import LEADER, Argv, TranslationOptions, UserError, command, parse, progress, say
-from support.datasets import Clip
+from support.cli import LEADER, TranslationOptions, UserError, command, progress, say
+from support.datasets import DataOptions, Dataset, entries
 from support.inference import beam_search, for_inference
-from support.language import Tokenizer, check_frames
+from support.language import Tokenizer, too_long
 from support.memory import InHalves
+from support.video import IMAGES, VIDEOS, Clip
 
 BATCH_FRAMES = 16_000  # a batch of long clips has fewer of them
-
-
-class Features(NamedTuple):
-    V: Tensor | None  # (T, C)
-    D: Tensor | None  # (T, C̄), only for a network without a mapper
-    T: int
 
 
 class Translation(NamedTuple):
@@ -47,8 +43,7 @@ class Translator:
     def __init__(
         self, model: MMSLT, tokenizer: Tokenizer, max_new_tokens: int = 150, beams: int = 8, batch_size: int = 32
     ) -> None:
-        self.model, self.tokenizer = for_inference(model), tokenizer
-        self.beams, self.batch_size = beams, batch_size
+        self.model, self.tokenizer, self.beams, self.batch_size = for_inference(model), tokenizer, beams, batch_size
         self.max_new_tokens = min(max_new_tokens, model.lm.config.max_position_embeddings)
 
     @classmethod
@@ -57,85 +52,109 @@ class Translator:
         model, tokenizer = Checkpoint.read(path, "finetune").network(ranks.device(), lm=lm, lang=lang)
         return cls(model, tokenizer, **search)
 
-    def translate(self, clip: str | Path) -> str:
-        """The sentence for a video file or a folder of frames."""
-        return self.translate_clips(open_clips([clip]))[0].text
+    def translate(self, clip: Any, fps: float | None = None) -> Any:
+        """The sentence for a video file, a folder of frames, or an array of RGB frames. `fps` is the rate of frames.
+
+        A list of those gives a list, with None for a clip that cannot be read.
+        """
+        many = isinstance(clip, list | tuple) and all(np.ndim(x) != 3 for x in clip)
+        results = self.translate_clips([open_clip(x, fps) for x in (clip if many else [clip])])
+        for problem in (result for result in results if isinstance(result, str)):
+            if not many:
+                raise UserError(problem)
+            say(problem)
+        return [getattr(result, "text", None) for result in results] if many else results[0].text
 
     def split(self, clips: Sequence[Clip], loader: Loader | None = None) -> list[Translation]:
-        """Each clip's translation, once, however many ranks share the work."""
-        return ranks.collect(self.translate_clips(ranks.share(clips), loader))
+        """Every clip's translation, once, however many ranks share the work."""
+        results = ranks.collect(self.translate_clips(ranks.share(clips), loader))
+        for problem in (result for result in results if isinstance(result, str)):
+            raise UserError(problem)
+        return results
 
     @torch.no_grad()
-    def translate_clips(self, clips: Sequence[Clip], loader: Loader | None = None) -> list[Translation]:
-        loader = loader or Loader(self.model.config)
-        self.check(clips, loader)
-        order = sorted(range(len(clips)), key=lambda i: clips[i].frames)  # like with like, for little padding
-        results: dict[int, Translation] = {}
-        batch: dict[int, Features] = {}
-        decode = InHalves(self.decode)
-        with progress(None, "translating", total=len(clips), unit="clip", delay=2) as bar:
-            for n, features in enumerate(self.features([clips[i] for i in order], loader)):
-                batch[order[n]] = features
-                if len(batch) >= min(self.batch_size, BATCH_FRAMES / features.T) or n == len(clips) - 1:
+    def translate_clips(self, clips: Sequence[Clip], loader: Loader | None = None) -> list[Any]:
+        """Each clip's Translation, or the reason why there is none. Only a few frames are in memory at a time."""
+        model, loader = self.model, loader or Loader(self.model.config)
+        if model.config.descriptions and not model.psi_dm and not loader.descriptions:
+            raise UserError("this checkpoint has no mapper, so it needs stored descriptions; use evaluate.py.")
+        results: dict[Clip, Any] = {clip: clip.problem or too_long(clip, model) for clip in clips}
+        lengths = {clip: len(clip.at_rate(model.config.frame_rate)) for clip in clips if not results[clip]}
+        order = sorted(lengths, key=lambda clip: lengths[clip])  # like with like, for little padding
+        pieces: dict[Clip, list[Tensor]] = defaultdict(list)
+        batch: dict[Clip, Tensor] = {}
+        psi_vis, size, decode = model.psi_vis, model.config.image_size, InHalves(self.decode)
+        features = InHalves(lambda frames: [psi_vis.features(center_crop(frames, size))] if psi_vis else [])
+        with progress(None, "translating", total=len(order), unit="clip", delay=2) as bar:
+            for i, piece in loader.load(loader.read, order):  # the workers' clips interleave
+                if isinstance(piece, str):
+                    results[order[i]] = piece
+                    continue
+                V = torch.cat(features(piece.frames)) if psi_vis else None  # F.2 line 5
+                pieces[clip := order[i]].append(torch.cat([x for x in (V, piece.D) if x is not None], dim=1))
+                if sum(map(len, pieces[clip])) == lengths[clip]:
+                    batch[clip] = torch.cat(pieces.pop(clip))
+                    bar.update()
+                if len(batch) >= min(self.batch_size, BATCH_FRAMES / lengths[clip]):
                     results.update(zip(batch, decode(list(batch.values())), strict=True))
                     batch = {}
-                bar.update()
-        return [results[i] for i in range(len(clips))]
+            results.update(zip(batch, decode(list(batch.values())) if batch else [], strict=True))
+        return [results[clip] for clip in clips]
 
-    def check(self, clips: Sequence[Clip], loader: Loader) -> None:
-        if self.model.config.descriptions and not self.model.psi_dm and not loader.descriptions:
-            raise UserError("this checkpoint has no mapper, so it needs stored descriptions; use evaluate.py.")
-        check_frames(clips, self.model.lm.config.max_position_embeddings)
-
-    def features(self, clips: list[Clip], loader: Loader) -> Iterator[Features]:
-        """F.2 line 5 for each clip in turn. Only a few frames are in memory at a time."""
-        psi_vis, due = self.model.psi_vis, 0
-        pieces: dict[int, list[Features]] = defaultdict(list)
-        for i, frames, D in loader.pieces(clips):
-            pieces[i].append(Features(psi_vis.features(frames) if psi_vis else None, D, len(frames)))
-            while due < len(clips) and sum(piece.T for piece in pieces[due]) == clips[due].frames:
-                yield join(pieces.pop(due))
-                due += 1
-
-    def decode(self, clips: list[Features]) -> list[Translation]:
-        """F.2 lines 6-8, with beam search."""
-        model, tokenizer, (V, D, _) = self.model, self.tokenizer, join(clips)
-        out = model.encode(V, [clip.T for clip in clips], D)
+    def decode(self, clips: list[Tensor]) -> list[Translation]:
+        """F.2 lines 6-8, with beam search. A clip is its V, and then its D if the network has no mapper."""
+        model, tokenizer = self.model, self.tokenizer
+        V, D = torch.cat(clips).tensor_split([model.psi_vis.width if model.psi_vis else 0], dim=1)
+        out = model.encode(V, [len(clip) for clip in clips], D)
         found = beam_search(model, out.M, out.mask, tokenizer.prefix, tokenizer.eos, self.beams, self.max_new_tokens)
         pooled = average(out.M, out.mask).tolist()
         return [Translation(tokenizer.decode(ids), ids, M) for ids, M in zip(found, pooled, strict=True)]
 
 
-def join(parts: list[Features]) -> Features:
-    V, D, T = zip(*parts, strict=True)
-    return Features(None if V[0] is None else torch.cat(V), None if D[0] is None else torch.cat(D), sum(T))
-
-
-def open_clips(paths: Sequence[str | Path]) -> list[Clip]:
-    return [Clip(str(path), Path(path), frames=video.count_frames(Path(path))) for path in paths]
+def open_clip(source: Any, fps: float | None = None) -> Clip:
+    if isinstance(source, str | Path):
+        return Clip(str(source), Path(source), fps=fps).checked()
+    if (pixels := np.asarray(source)).dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
+        raise UserError(f"frames must be uint8 (T, height, width, 3), not {pixels.dtype} {pixels.shape}.")
+    return Clip("the array", Path("the array"), fps=fps, pixels=pixels).checked()
 
 
 @dataclass
-class Options(TranslationOptions):
-    clips: Annotated[list[str], "video files or folders of frames"] = field(default_factory=list)
-    out: Annotated[str, "the run's folder"] = "runs/mmslt"
-    lang: Annotated[str | None, "the language, for the authors' checkpoint"] = None
+class Options(DataOptions, TranslationOptions):
+    clips: Annotated[list[str], "videos, folders of frames, folders of those, or tables"] = field(default_factory=list)
+    split: Annotated[str | None, "train, dev or test: only those rows of a table with a split column"] = None
+    data: str = ""  # no flags here
+    skip_bad_clips: bool = True
+
+
+def clips_in(name: str, args: Options) -> list[Clip]:
+    """The clips that one argument stands for."""
+    if Path(name).suffix.lower() in (".csv", ".tsv") or Path(name).stem == "labels":
+        return Dataset(replace(args, data=name), needs_text=False).checked(args.split)
+    inside = [Path(name, entry) for entry in entries(Path(name))]
+    clips = [path for path in inside if path.suffix.lower() in VIDEOS or path.is_dir()]
+    is_one_clip = not clips or sum(path.suffix.lower() in IMAGES for path in inside) > len(clips) + 1  # not thumbnails
+    return [open_clip(path, args.fps) for path in ([name] if is_one_clip else clips)]
 
 
 @command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
-    if not args.clips:
-        raise UserError("name at least one video file or folder of frames.")
-    device, clips = ranks.start(), open_clips(args.clips)
+def main(args: Options) -> None:
+    device = ranks.start()
     saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
+    saved.inherit_settings(args, ("columns", "fps"))
+    if not (clips := [clip for name in args.clips for clip in clips_in(name, args)]):
+        raise UserError("name at least one video, folder or table with clips.")
     say(f"Translating with {saved.path}.")
     model, tokenizer = saved.network(device, lm=args.lm, lang=args.lang)
     translator = Translator(model, tokenizer, args.max_new_tokens, args.beams, args.batch_size)
-    translations = translator.split(clips, Loader(model.config, workers=args.workers))
-    if LEADER:
-        for clip, translation in zip(clips, translations, strict=True):
-            print(f"{clip.name}\t{translation.text}")
+    results = ranks.collect(translator.translate_clips(ranks.share(clips), Loader(model.config, workers=args.workers)))
+    for clip, result in zip(clips, results, strict=True):
+        if isinstance(result, str):
+            say(result)
+        elif LEADER:
+            print(f"{clip.name}\t{result.text}")
+    if problems := [result for result in results if isinstance(result, str)]:
+        raise UserError(f"{len(problems)} of {len(clips)} clips were not translated: {problems[0]}")
 
 
 if __name__ == "__main__":

@@ -23,11 +23,11 @@ from torchvision import transforms
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 
-from describe import MLLM
+from describe import MLLM, Job, Reply
 from model import MMSLT, TextEncoder, freeze
 from pretrain import alignment_loss
-from support.datasets import Clip
 from support.language import Tokenizer
+from support.video import Clip
 from support.workers import default_workers
 
 NORMALISE = transforms.Compose(
@@ -159,8 +159,8 @@ def translate(model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], tokens: int
 
 def describe(mllm: MLLM, clips: list[Clip]) -> list[str]:
     """One clip at a time, 8 frames a call."""
-    replies: list[tuple[int, str]] = []
+    replies: list[Reply] = []
     for clip in clips:
-        jobs = [(t, [np.array(image)]) for t, image in enumerate(decode(clip.path))]
+        jobs = [Job(t, [np.array(image)]) for t, image in enumerate(decode(clip.path))]
         replies += chain.from_iterable(mllm(jobs[t : t + 8]) for t in range(0, len(jobs), 8))
-    return [text for _, text in replies]
+    return [text for _, text, _ in replies]

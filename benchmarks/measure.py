@@ -23,11 +23,12 @@ from benchmarks import baseline, synthetic
 from data import Loader
 from evaluate import score
 from model import MMSLT, Config
-from support import checkpoint, hub, ranks
-from support.datasets import Clip, DataOptions, Dataset
-from support.descriptions import writing
+from support import checkpoint, files, hub, ranks
+from support.datasets import DataOptions, Dataset
+from support.descriptions import FILE, Writer
 from support.files import read_log
 from support.language import Tokenizer
+from support.video import Clip
 from translate import Translator
 
 TOKENS = 21  # in a PHOENIX14T translation. Random weights never write </s>, so this is the limit.
@@ -50,7 +51,7 @@ class Bench:
         self.folder, self.key, self.ours = folder, key, ours
         self.plan = json.loads((folder / "plan.json").read_text())
         self.size, self.data = self.plan["image_size"], folder / key
-        self.clips: list[Clip] = Dataset(DataOptions(data=str(self.data))).clips("train")
+        self.clips: list[Clip] = Dataset(DataOptions(data=str(self.data), out=str(folder))).clips("train")
         if ours:
             ranks.start()  # as every command does
 
@@ -123,7 +124,7 @@ class Bench:
                 ]
             else:
                 ids = baseline.translate(model, tokenizer, self.clips, TOKENS, scored=True)
-            score([tokenizer.decode(row) for row in ids], [clip.text for clip in self.clips], "de")
+            score([tokenizer.decode(row) for row in ids], [clip.text for clip in self.clips])
             return ids
 
         seconds, ids = timed(work)
@@ -155,12 +156,13 @@ class Bench:
         args = describe.Options(prompt=describe.PROMPTS["3"])
         with ExitStack() as stack:
             stack.enter_context(patch.multiple(hub, load=lambda *_: processor, load_model=lambda *_, **__: model))
-            store = stack.enter_context(writing(self.data / f"descriptions{self.ours}", {}))
+            path = self.data / f"{self.ours}-{FILE}"
+            store = Writer(stack.enter_context(files.connect(path)), path, {"every": 1}, None)
 
             def work() -> None:
                 if self.ours:
-                    for texts in describe.describe(describe.new_jobs(self.clips, store, args), args, DEVICE):
-                        store.add_texts(texts)
+                    for replies in describe.describe(describe.new_jobs(self.clips, store), args, DEVICE):
+                        store.add_texts({i: text for i, text, _ in replies})
                 else:
                     baseline.describe(describe.MLLM(args, DEVICE), self.clips)
 

@@ -25,8 +25,8 @@ import torch  # noqa: E402
 
 from benchmarks import synthetic  # noqa: E402
 from support import hub, ranks  # noqa: E402, F401  (hub quiets transformers)
-from support.cli import Argv, Flags, UserError, command, parse, say  # noqa: E402
-from support.inference import linear  # noqa: E402
+from support.cli import Flags, UserError, command, say  # noqa: E402
+from support.inference import Linear  # noqa: E402
 
 GPU = torch.cuda.is_available()
 
@@ -78,7 +78,7 @@ def peak_rate(dtype: torch.dtype) -> float:
     x = torch.randn(n, n, dtype=dtype, device=ranks.device())
     for _ in range(8):
         started = time.perf_counter()
-        linear(x, x, x[0])[0, 0].item()
+        Linear(x, x[0])(x)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * n**3 / min(times)
 
@@ -127,8 +127,7 @@ def table(rows: dict[str, dict]) -> str:
 
 
 @command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
+def main(args: Options) -> None:
     work = workloads(args.tiny)
     keys = args.only.split(",") if args.only else list(work)
     if unknown := set(keys) - set(work):

@@ -14,8 +14,9 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from support import files
 from support.datasets import DataOptions, Dataset
-from support.descriptions import writing
+from support.descriptions import FILE, Writer
 
 # The 16 quantiles of the clip lengths of PHOENIX14T's dev and test splits (mean 104), mixed so that each half is fair.
 LENGTHS = [33, 192, 67, 135, 86, 118, 99, 105, 46, 162, 57, 148, 78, 125, 93, 112]
@@ -76,12 +77,14 @@ def write_dataset(
 
 
 def write_descriptions(data: Path, folder: Path, width: int = 768) -> None:
-    dataset, rng = Dataset(DataOptions(data=str(data))), np.random.default_rng(0)
-    with writing(folder, {"mllm": "random"}) as store:
-        for clip in (clip for split in dataset.splits for clip in dataset.clips(split)):
-            ids = [store.claim([rng.random(2)])[0] for _ in range(clip.frames)]
-            store.add_clip(clip, ids)
-            store.add_texts([(i, f"description {i}") for i in ids])
+    dataset, rng = Dataset(DataOptions(data=str(data), out=str(folder))), np.random.default_rng(0)
+    clips = [clip for split in dataset.splits for clip in dataset.clips(split)]
+    with files.connect(folder / FILE) as db:
+        store = Writer(db, folder / FILE, {"mllm": "random"}, None)
+        for clip in clips:
+            ids = [store.claim(rng.bytes(16))[0] for _ in range(clip.frames)]
+            store.add_clip(clip, np.array(ids))
+            store.add_texts({i: f"description {i}" for i in ids})
             store.add_features(ids, rng.normal(size=(len(ids), width)))
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from support.cli import UserError
-from support.datasets import SPLITS, Clip, without_split
+from support.datasets import without_split
+from support.video import Clip
 
 # Their tensor names, by prefix, and ours.
 NAMES = {
@@ -40,7 +41,7 @@ def load(path: Path) -> Any:
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Their tensors under our names, and the settings that differ from our defaults."""
+    """Their tensors under our names, and what our checkpoints say of themselves."""
     content = load(path)
     theirs = content.get("model") if isinstance(content, dict) else None
     if not isinstance(theirs, dict) or not all(isinstance(tensor, Tensor) for tensor in theirs.values()):
@@ -50,39 +51,42 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         if not (prefix := next((prefix for prefix in NAMES if name.startswith(prefix)), None)):
             raise UserError(f"{path} holds {name}, which the authors' stage 2 network does not have.")
         tensors[NAMES[prefix] + name.removeprefix(prefix)] = tensor
-    return tensors, {"image_size": getattr(content.get("args"), "input_size", 224)}
+    settings = {"image_size": getattr(content.get("args"), "input_size", 224)}
+    return tensors, {"stage": "finetune", "settings": settings, "parts": {}, "authors": True}
 
 
 @functools.cache
-def read_field(path: Path, field: str) -> dict[str, Any]:
+def read_descriptions(path: Path) -> dict[str, dict]:
+    """Their describing script writes each clip's texts. Their notebook makes that {"texts": ..., "bert_feat": ...}."""
     content = load(path)
-    if not isinstance(content, dict) or not all(isinstance(clip, dict) and field in clip for clip in content.values()):
+    if not isinstance(content, dict) or not all(isinstance(clip, list | dict) for clip in content.values()):
         raise UserError(f"{path} is not a description file in the authors' layout.")
-    return {without_split(name): clip[field] for name, clip in content.items()}
+    return {without_split(name): {"texts": clip} if isinstance(clip, list) else clip for name, clip in content.items()}
 
 
 class AuthorsDescriptions:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.files = folder, self.files_in(folder)
-        self.settings: dict[str, Any] = {"mllm": "the authors' files"}
+    FILES = "[!.]*_SLdescriptions.*"
 
-    @staticmethod
-    def files_in(folder: Path) -> dict[str, list[Path]]:
-        files = {split: sorted(folder.glob(f"[!.]*_SLdescriptions.{split}")) for split in SPLITS}
-        return files if any(files.values()) else {}
+    def __init__(self, folder: Path) -> None:
+        self.path, self.files = folder, sorted(folder.glob(self.FILES))
+        self.settings: dict[str, Any] = {"mllm": "the authors' files"}
+        self.splits = [file.suffix[1:] for file in self.files]
 
     def find(self, clip: Clip, field: str) -> Any:
-        for path in self.files[clip.split]:
-            entries = read_field(path, field)
-            for name in (clip.name, clip.path.name):
-                if name in entries:
-                    return entries[name]
-        raise UserError(f"no *_SLdescriptions.{clip.split} in {self.folder} has descriptions for {clip.name}.")
+        files = [read_descriptions(file) for file in self.files if file.suffix == f".{clip.split}"]
+        entries = [file[name] for file in files for name in (clip.name, clip.path.name, clip.path.stem) if name in file]
+        if not entries:
+            raise UserError(f"no *_SLdescriptions.{clip.split} in {self.path} has descriptions for {clip.name}.")
+        if (values := next((entry[field] for entry in entries if field in entry), None)) is None:
+            advice = f"embed them with describe.py --texts-from {self.path}, and then leave out --descriptions-from"
+            raise UserError(f"{self.path} holds texts without features; {advice}.")
+        if len(values) != clip.frames:
+            raise UserError(f"{clip.name} has {clip.frames} frames, but {len(values)} descriptions in {self.path}.")
+        return values
 
     def check(self, clips: Sequence[Clip]) -> None:
         for clip in clips:
-            if (count := len(self.find(clip, "bert_feat"))) != clip.frames:
-                raise UserError(f"{clip.name} has {clip.frames} frames, but {count} descriptions in {self.folder}.")
+            self.find(clip, "bert_feat")
 
     def features(self, clip: Clip) -> np.ndarray:
         return self.find(clip, "bert_feat").detach().float().numpy()

@@ -21,7 +21,7 @@ from support.language import Tokenizer, load_lm
 
 FORMAT = 2
 PATHS = ("lm", "data", "frames", "descriptions_from")  # settings that may name a folder
-DATA = ("data", "frames", "lang", "descriptions_from")
+DATA = ("data", "frames", "columns", "fps", "lang", "descriptions_from")
 NETWORK = tuple(field.name for field in fields(Config))
 
 
@@ -57,23 +57,42 @@ def checksum(tensors: dict[str, Tensor], info: dict[str, Any]) -> int:
 def write(path: Path, tensors: dict[str, Tensor], settings: dict[str, Any], **info: Any) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     # A folder is recorded from the root and from here, so it is found when this file moves and when both do.
-    folders = {key: os.path.abspath(settings[key]) for key in PATHS if os.path.isdir(settings.get(key) or "")}
+    folders = {key: os.path.abspath(settings[key]) for key in PATHS if os.path.exists(settings.get(key) or "")}
     nearby = {key: os.path.relpath(folder, path.parent) for key, folder in folders.items()}
     info |= {"format": FORMAT, "settings": settings | folders, "nearby": nearby}
     files.write(path, save(tensors, {"mmslt": json.dumps(info | {"checksum": checksum(tensors, info)})}))
 
 
-def optimizer_tensors(key: str, optimizer: Optimizer, model: MMSLT) -> dict[str, Tensor]:
-    """Each weight's state, by a name such as optimizer.log_tau.exp_avg."""
-    states = {name: optimizer.state.get(weight, {}) for name, weight in model.named_parameters()}
-    return {f"{key}.{name}.{kind}": torch.as_tensor(x) for name in states for kind, x in states[name].items()}
+def pack(parts: dict[str, Any], model: MMSLT) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The state of optimisers and the like: tensors with names such as optimizer.log_tau.exp_avg, and plain data."""
+    tensors: dict[str, Tensor] = {}
+    plain = {}
+    for key, part in parts.items():
+        plain[key] = [float(g["lr"]) for g in part.param_groups] if isinstance(part, Optimizer) else part.state_dict()
+        for name, weight in model.named_parameters() if isinstance(part, Optimizer) else ():
+            tensors |= {f"{key}.{name}.{kind}": torch.as_tensor(x) for kind, x in part.state.get(weight, {}).items()}
+    return tensors, plain
 
 
-def from_format_1(info: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """The same facts under today's names. Format 1 recorded no clips, frame rate or shape."""
-    parts: dict = {"optimizer": [], "scaler": info.get("scaler")}
-    ancestors = [*filter(None, [info["identity"].get("stage 1's weights")]), checksum(tensors, {})]
-    return info | {"parts": parts, "rates": {}, "score": info.get("merit"), "best_score": None, "ancestors": ancestors}
+def read_ours(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safe_open(path, "pt") as file:
+            info = json.loads((file.metadata() or {})["mmslt"])
+            if info["format"] > FORMAT:
+                raise UserError(f"{path} has format {info['format']}, newer than this release's; update mmslt.")
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        if info.pop("checksum") != checksum(tensors, info):
+            raise ValueError
+    except (SafetensorError, KeyError, ValueError):
+        raise UserError(f"{path} is damaged, or is not an mmslt checkpoint.") from None
+    for key, relative in info["nearby"].items():
+        if not os.path.exists(info["settings"][key]) and (path.parent / relative).exists():
+            info["settings"][key] = os.path.normpath(path.parent / relative)
+    if info["format"] == 1:  # the same facts under today's names. It recorded no clips, frame rate or shape.
+        info["ancestors"] = [*filter(None, [info["identity"].get("stage 1's weights")]), checksum(tensors, {})]
+        info["parts"] = {"optimizer": [], "scaler": info.get("scaler")}
+        info |= {"rates": {}, "score": info.get("merit"), "best_score": None}
+    return tensors, info
 
 
 @dataclass
@@ -85,36 +104,13 @@ class Checkpoint:
     @classmethod
     def read(cls, path: str | Path, stage: str) -> "Checkpoint":
         """Ours or the authors', whatever the file is called. `stage` is the script that should have written it."""
-        path = Path(path)
-        if not path.is_file():
+        if not (path := Path(path)).is_file():
             raise UserError(f"there is no checkpoint file {path}; run {stage}.py, or name one with --checkpoint.")
         with path.open("rb") as file:
-            is_zip = file.read(4) == b"PK\3\4"
-        if is_zip:
-            tensors, settings = authors.read_checkpoint(path)
-            found = cls(path, tensors, {"stage": "finetune", "settings": settings, "authors": True})
-        else:
-            found = cls.read_ours(path)
+            found = cls(path, *(authors.read_checkpoint if file.read(4) == b"PK\3\4" else read_ours)(path))  # a zip
         if found.info["stage"] != stage:
             raise UserError(f"{path} is a checkpoint of {found.info['stage']}.py, and this needs one of {stage}.py.")
         return found
-
-    @classmethod
-    def read_ours(cls, path: Path) -> "Checkpoint":
-        try:
-            with safe_open(path, "pt") as file:
-                info = json.loads((file.metadata() or {})["mmslt"])
-                if info["format"] > FORMAT:
-                    raise UserError(f"{path} has format {info['format']}, newer than this release's; update mmslt.")
-                tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-            if info.pop("checksum") != checksum(tensors, info):
-                raise ValueError
-        except (SafetensorError, KeyError, ValueError):
-            raise UserError(f"{path} is damaged, or is not an mmslt checkpoint.") from None
-        for key, relative in info["nearby"].items():
-            if not os.path.isdir(info["settings"][key]) and (path.parent / relative).is_dir():
-                info["settings"][key] = os.path.normpath(path.parent / relative)
-        return cls(path, tensors, from_format_1(info, tensors) if info["format"] == 1 else info)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -140,10 +136,9 @@ class Checkpoint:
         self.load_into(model)
         return model, tokenizer
 
-    def load_into(self, model: MMSLT) -> None:
+    def load_into(self, model: MMSLT, parts: dict[str, Any] | None = None) -> None:
         """Every tensor must have its place, and every place its tensor."""
-        parts = self.info.get("parts", ())  # the optimiser and the like
-        ours = {name: tensor for name, tensor in self.tensors.items() if name.partition(".")[0] not in parts}
+        ours = {name: x for name, x in self.tensors.items() if name.partition(".")[0] not in self.info["parts"]}
         if "vocab" in ours:
             model.vocab = ours["vocab"].to(model.log_tau.device)
         places = model.state_dict()
@@ -153,7 +148,7 @@ class Checkpoint:
             needed = set(trained(model))
         else:
             raise UserError(f"{self.path} was trained with another language model than {model.config.lm}.")
-        model.pretrained -= ours.keys()
+        model.pretrained -= ours.keys()  # so they are saved again, even if they are frozen from now on
         misfit = f"{self.path} does not fit the network built on {model.config.lm}"
         for name in sorted(needed | ours.keys()):
             if name not in ours or name not in places:
@@ -167,9 +162,13 @@ class Checkpoint:
                 places[name].copy_(tensor)
             elif not torch.equal(ours[twin], tensor):
                 raise UserError(f"{misfit}: {twin} and {name} should be the same tensor.")
+        for key, part in (parts or {}).items():
+            if isinstance(part, Optimizer):
+                self.load_optimizer(key, part, dict(model.named_parameters()))
+            elif state := self.info["parts"].get(key):
+                part.load_state_dict(state)
 
-    def load_optimizer(self, key: str, optimizer: Optimizer, model: MMSLT) -> None:
-        weights = dict(model.named_parameters())
+    def load_optimizer(self, key: str, optimizer: Optimizer, weights: dict[str, Any]) -> None:
         for name in (name for name in self.tensors if name.startswith(f"{key}.")):
             place, _, kind = name.removeprefix(f"{key}.").rpartition(".")
             weight, x = weights[place], self.tensors[name]

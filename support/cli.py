@@ -1,27 +1,25 @@
 """What every command shares: flags from a dataclass, messages, and errors as one sentence."""
 
 import argparse
-import dataclasses
-import functools
 import io
 import math
 import operator
 import os
 import re
 import signal
-import sqlite3
 import sys
-import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from dataclasses import dataclass, field, fields
+from functools import partial, wraps
+from threading import Event
+from typing import Annotated, Any, Literal, get_args, get_origin
 from weakref import WeakSet
 
 from tqdm import tqdm
 
-Argv = Sequence[str] | None
+Workers = Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)", ">= 0"]
 LEADER = os.environ.get("RANK", "0") == "0"  # the one process that speaks and writes
-SUCCEEDED = threading.Event()  # whether the last command ran to its end
+FINISHED = Event()  # set once a command has run to its end
 BARS: WeakSet[tqdm] = WeakSet()
 BOUNDS = {">": (operator.gt, "more than"), ">=": (operator.ge, "at least"), "<": (operator.lt, "less than")}
 
@@ -42,12 +40,7 @@ class Flags:
 
 
 @dataclass
-class LoaderOptions(Flags):
-    workers: Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)", ">= 0"] = None
-
-
-@dataclass
-class SearchOptions(LoaderOptions):
+class SearchOptions(Flags):
     max_new_tokens: Annotated[int, "the longest translation", "> 0"] = 150
     beams: Annotated[int, "of the search", "> 0"] = 8
 
@@ -57,16 +50,14 @@ class TranslationOptions(SearchOptions):
     checkpoint: Annotated[str | None, "ours or the authors' (default: OUT/finetune/best.safetensors)"] = None
     lm: Annotated[str | None, "the language model, if it has moved or the checkpoint is the authors'"] = None
     batch_size: Annotated[int, "clips decoded together on a rank", "> 0"] = 32
+    workers: Workers = None
 
 
-AnyFlags = TypeVar("AnyFlags", bound=Flags)
-
-
-def parse(options: type[AnyFlags], argv: Argv, doc: str | None) -> AnyFlags:
+def parse(options: type[Flags], argv: Sequence[str] | None, doc: str | None) -> Any:
     parser = argparse.ArgumentParser(description=doc, argument_default=argparse.SUPPRESS, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     words = list(sys.argv[1:] if argv is None else argv)
-    for option in dataclasses.fields(options):
+    for option in fields(options):
         if get_origin(option.type) is not Annotated:
             continue
         (kind, text, *bounds), name, default = get_args(option.type), option.name, option.default
@@ -82,23 +73,23 @@ def parse(options: type[AnyFlags], argv: Argv, doc: str | None) -> AnyFlags:
             # Many How2Sign files begin with a dash. A NUL hides it from argparse, and no real argument can hold one.
             words = [f"\0{word}" if word.startswith("-") and os.path.exists(word) else word for word in words]
         else:
-            parser.add_argument(flag(name), type=converter(name, (get_args(kind) or [kind])[0], bounds), help=text)
+            kind = (get_args(kind) or [kind])[0]  # int, of int | None
+            parser.add_argument(flag(name), type=partial(convert, name, kind, bounds), help=text)
     values = vars(parser.parse_intermixed_args(words))
     return options(typed=set(values), **values)
 
 
-def converter(name: str, kind: type, bounds: list[str]) -> Callable[[str], Any]:
-    @functools.wraps(kind, updated=())  # argparse names the type in its own errors
-    def convert(word: str) -> Any:
+def convert(name: str, kind: type, bounds: list[str], word: str) -> Any:
+    try:
         value = kind(word.lstrip("\0"))
-        for sign, limit in map(str.split, bounds):
-            if not BOUNDS[sign][0](value, float(limit)):
-                raise UserError(f"{flag(name)} must be {BOUNDS[sign][1]} {'zero' if limit == '0' else limit}.")
-        if kind is float and not math.isfinite(value):
-            raise UserError(f"{flag(name)} must be a finite number.")
-        return value
-
-    return convert
+    except ValueError:
+        raise UserError(f"{flag(name)} takes a {'whole ' * (kind is int)}number, not {word!r}.") from None
+    for sign, limit in map(str.split, bounds):
+        if not BOUNDS[sign][0](value, float(limit)):
+            raise UserError(f"{flag(name)} must be {BOUNDS[sign][1]} {'zero' if limit == '0' else limit}.")
+    if kind is float and not math.isfinite(value):
+        raise UserError(f"{flag(name)} must be a finite number.")
+    return value
 
 
 def flag(name: str, value: Any = None) -> str:
@@ -128,32 +119,37 @@ def first_line(error: BaseException) -> str:
 
 
 def out_of_memory(error: BaseException | None) -> bool:
-    return isinstance(error, RuntimeError) and bool(re.search("out of memory|can't allocate memory", str(error)))
+    """On a GPU, or on a CPU."""
+    kind = f"{type(error).__name__}: {error}"
+    return isinstance(error, RuntimeError) and bool(re.search("OutOfMemory|out of memory|can't allocate memory", kind))
 
 
 def stop(number: int, frame: object = None) -> None:
     raise Stopped(number)
 
 
-def command(main: Callable[[Argv], None]) -> Callable[..., None]:
-    """Turn what a user can cause into one sentence and a non-zero exit. A bug keeps its traceback."""
+def command(main: Callable[[Any], None]) -> Callable[..., None]:
+    """Call main(args) with the flags that its annotation declares.
 
-    @functools.wraps(main)
-    def run(argv: Argv = None) -> None:
+    What a user can cause becomes one sentence and a non-zero exit. A bug keeps its traceback.
+    """
+
+    @wraps(main)
+    def run(argv: Sequence[str] | None = None) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # sentences are UTF-8 whatever the locale
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         before = signal.signal(signal.SIGTERM, stop)
         try:
-            SUCCEEDED.clear()
-            main(argv)
-            SUCCEEDED.set()
+            FINISHED.clear()
+            main(parse(main.__annotations__["args"], argv, main.__globals__["__doc__"]))
+            FINISHED.set()
         except KeyboardInterrupt as interrupt:
             say("Stopped. Run the same command to go on.")
             sys.exit(128 + (interrupt.args or [signal.SIGINT])[0])
         except BrokenPipeError:  # python data.py --list | head
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
-        except (UserError, OSError, sqlite3.Error) as error:
+        except (UserError, OSError) as error:
             sys.exit(f"error: {first_line(error)}.")
         except RuntimeError as error:
             if out_of_memory(error):

@@ -1,75 +1,59 @@
 """Data sets as they are distributed: recognise the layout, list the clips, and say what is wrong with them."""
 
+import functools
 import gzip
 import io
+import math
 import os
 import pickle
 import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-from support import video
 from support.cli import Flags, UserError, first_line, progress, say
-from support.files import MAX_TEXT_BYTES
-from support.tables import read_table
+from support.files import MAX_TEXT_BYTES, Cache
+from support.tables import Columns, Row, column_name, read_table
+from support.video import VIDEOS, Clip, content_stamp
 
 SPLITS = ("train", "dev", "test")
 SPLIT = "(?P<split>train|dev|val|valid|validation|test)"
-# Each layout is known by the name of its annotation files. Where a folder has several, the first here wins.
-LAYOUTS = {
-    "own tables": rf"{SPLIT}\.[ct]sv",
-    "PHOENIX14T": rf"phoenix-2014-t\.{SPLIT}\.corpus\.csv",
-    "CSL-Daily": r"(?P<split>split)_1\.txt",
-    "How2Sign": rf"how2sign_realigned_{SPLIT}\.csv",
-    "GFSLT-VLP labels": rf"labels\.{SPLIT}",
+OPTIONAL = {"name", "start", "end", "split", "whole"}
+
+
+class Layout(NamedTuple):
+    files: str  # the names of its annotation files
+    folder: str = ""  # where its clips usually are, from the annotations
+    lang: str | None = None
+    fps: float | None = None
+
+
+LAYOUTS = {  # where a folder has several, the first here wins
+    "own tables": Layout(rf"{SPLIT}\.[ct]sv"),
+    "PHOENIX14T": Layout(rf"phoenix-2014-t\.{SPLIT}\.corpus\.csv", "../../features/fullFrame-210x260px", "de", 25),
+    "CSL-Daily": Layout(r"split_1\.txt", "../sentence_frames-512x512", "zh", 30),
+    "How2Sign": Layout(rf"how2sign_realigned_{SPLIT}\.csv", "raw_videos", "en"),
+    "label files": Layout(rf"labels\.{SPLIT}"),
 }
-LANGUAGES = {"PHOENIX14T": "de", "CSL-Daily": "zh", "How2Sign": "en"}
+KNOWN_COLUMNS = [  # our own, PHOENIX14T's and How2Sign's, as for --columns
+    "video=video,text=text,start=start,end=end,split=split",
+    "video=name,text=translation,start=start,end=end",
+    "name=sentence_name,video=sentence_name,text=sentence,whole=video_name,start=start_realigned,end=end_realigned",
+]
 
 
 @dataclass
 class DataOptions(Flags):
-    data: Annotated[str, "the data set's folder; its layout is recognised"] = "data"
+    data: Annotated[str, "the data set's folder, whose layout is recognised, or one table with a split column"] = "data"
     frames: Annotated[str | None, "the folder that holds the clips, if they are not under --data"] = None
+    columns: Annotated[str | None, "a table's: video=yid,text=raw-text; also start, end, split and name"] = None
+    fps: Annotated[float | None, "the frame rate of folders of frames; known for the named data sets", "> 0"] = None
     lang: Annotated[str | None, "language of the sentences: de, zh, en, ...; known for the named data sets"] = None
     skip_bad_clips: Annotated[bool, "leave out, and name, clips that are missing or have no sentence"] = False
     out: Annotated[str, "the run's folder"] = "runs/mmslt"
-
-
-@dataclass
-class Clip:
-    name: str
-    path: Path
-    text: str = ""
-    split: str = ""
-    where: str = ""  # the file and row that list it
-    frames: int = 0  # T: what the annotation says, if anything, until `check` counts them
-    problem: str = ""
-
-    def check(self) -> None:
-        listed, self.frames = self.frames, 0
-        try:
-            if not self.name:
-                raise UserError("the clip's name is empty.")
-            self.frames = video.count_frames(self.path)
-            if self.frames < listed:
-                raise UserError(f"{self.path} has {self.frames} of its {listed} frames.")
-            if not self.text:
-                raise UserError(f"the sentence for {self.name} is empty.")
-        except (UserError, OSError) as error:
-            self.problem = f"{self.where}: {first_line(error)}"
-
-    @cached_property
-    def stamp(self) -> int:
-        return video.stamp(self.path)
-
-
-def clip_name(cell: str) -> str:
-    return str(PurePosixPath(cell.replace("\\", "/"))) if cell else ""
 
 
 def without_split(name: str) -> str:
@@ -77,21 +61,35 @@ def without_split(name: str) -> str:
     return re.sub(f"^({'|'.join(SPLITS)})/", "", name)
 
 
-def levels(top: Path, depth: int = 4) -> Iterator[list[Path]]:
+def split_named(word: str, where: str) -> str:
+    if not re.fullmatch(SPLIT, word.lower()):
+        raise UserError(f"{where}: {word!r} is not train, dev or test.")
+    return "dev" if word.lower().startswith("val") else word.lower()
+
+
+def levels(top: Path, depth: int = 8) -> Iterator[list[Path]]:
     """`top`, then the folders in it, then those in them. Folders of clips, with their many entries, are not entered."""
     level = [top]
-    for _ in range(depth + 1):
+    for _ in range(depth):
         yield level
-        listings = [(folder, entries(folder)) for folder in level]
-        level = [folder / name for folder, names in listings if len(names) < 100 for name in names]
-        level = [path for path in level if path.is_dir() and not path.name.startswith((".", "__MACOSX"))]
+        level = [folder / name for folder in level if len(names := entries(folder, 100)) < 100 for name in names]
+        level = [path for path in level if path.is_dir()]
 
 
-def entries(folder: Path, most: int | None = 100) -> list[str]:
-    if not os.access(folder, os.R_OK):
+def entries(folder: Path, most: int | None = None) -> list[str]:
+    if not (folder.is_dir() and os.access(folder, os.R_OK)):
         return []
     with os.scandir(folder) as listing:
-        return sorted(entry.name for entry in islice(listing, most))
+        return sorted(entry.name for entry in islice(listing, most) if not entry.name.startswith((".", "__MACOSX")))
+
+
+def by_spelling(folder: Path) -> dict[str, list[str]]:
+    """A folder's entries under each way to write them: without a video's extension, and with é as one character."""
+    found: dict[str, list[str]] = {}
+    for name in entries(folder):
+        for key in {name, name.rpartition(".")[0] if name.lower().endswith(VIDEOS) else name}:
+            found.setdefault(unicodedata.normalize("NFC", key), []).append(name)
+    return found
 
 
 class PlainUnpickler(pickle.Unpickler):
@@ -99,149 +97,199 @@ class PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is loaded")
 
 
-def read_labels(file: Path) -> list[tuple[str, str, str, int]]:
-    """GFSLT-VLP's label file: each clip's name, sentence, folder and length."""
+def read_labels(file: Path) -> list[Row]:
+    """A label file of GFSLT-VLP, which lists each clip's frames, or of Uni-Sign, which names its video."""
     try:
         with gzip.open(file) as stream:
             if len(content := stream.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
                 raise ValueError(f"it unpacks to over {MAX_TEXT_BYTES >> 20} MB")
-        labels = PlainUnpickler(io.BytesIO(content)).load()
         rows = []
-        for key, label in labels.items():
-            paths = label["imgs_path"]
-            folder = str(PurePosixPath(paths[0]).parent) if paths else key
-            rows.append((key.rpartition("/")[2], str(label["text"]), folder, len(paths)))
+        for n, (key, label) in enumerate(PlainUnpickler(io.BytesIO(content)).load().items(), 1):
+            frames = label.get("imgs_path", [])
+            video = str(PurePosixPath(frames[0]).parent if frames else label.get("video_path", key))
+            row = {"name": key.rpartition("/")[2], "video": video, "text": str(label["text"])}
+            rows.append(row | {"length": str(len(frames)), "where": f"{file.name} entry {n}"})
         return rows
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UserError(f"{file} is not a GFSLT-VLP label file: {first_line(error)}.") from None
+        raise UserError(f"{file} is not a label file of GFSLT-VLP or Uni-Sign: {first_line(error)}.") from None
+
+
+def parse_columns(text: str) -> Columns:
+    pairs = [[column_name(word) for word in pair.split("=")] for pair in text.split(",") if pair.strip()]
+    if any(len(pair) != 2 or pair[0] not in {"video", "text", *OPTIONAL} for pair in pairs):
+        raise UserError("--columns takes ROLE=COLUMN,..., with the roles video, text, start, end, split and name.")
+    return {pair[0]: pair[1] for pair in pairs}
+
+
+def column_choices(args: DataOptions) -> tuple[list[Columns], set[str]]:
+    """The columns that a table may have, in the order to try them, and the roles that it may do without."""
+    known, given = list(map(parse_columns, KNOWN_COLUMNS)), parse_columns(args.columns or "")
+    choices = [{role: name for role, name in (columns | given).items() if name} for columns in known]
+    if "columns" in args.typed:
+        return choices, OPTIONAL - given.keys()
+    return choices + known, OPTIONAL  # a checkpoint's columns may be those of another table
+
+
+def span(row: Row) -> tuple[float, float] | None:
+    """A row's start and end, each in seconds or as hh:mm:ss.fff. An empty cell, or -1, is none."""
+    times = []
+    for role, unset in (("start", "0"), ("end", "inf")):
+        cell = row.get(role, "").replace(",", ".")
+        if not re.fullmatch(r"(-1(\.0*)?)?|([0-9]+:){0,2}([0-9]+\.?[0-9]*|\.[0-9]+)", cell):
+            raise UserError(f"{row['where']}: the {role} {row[role]!r} is neither seconds nor hh:mm:ss.fff.")
+        parts = cell.split(":")[::-1] if cell and cell[0] != "-" else [unset]
+        times.append(round(sum(float(part) * 60**n for n, part in enumerate(parts)), 6))
+    return None if times == [0, math.inf] else (times[0], times[1])
+
+
+def as_path(cell: str) -> str:
+    return str(PurePosixPath(cell.replace("\\", "/"))) if cell else ""
+
+
+def clip_name(row: Row) -> str:
+    """The name column, or else the video's, with the times if the clip is part of it: talk.mp4@12.5-16."""
+    times = "@{:.10g}-{:.10g}".format(*part) if (part := span(row)) and row["video"] else ""
+    return row.get("name") or as_path(row["video"]) + times
 
 
 class Dataset:
-    def __init__(self, args: DataOptions) -> None:
-        self.args, self.top = args, Path(args.data)
-        if not self.top.is_dir():
-            raise UserError(f"there is no folder {self.top}; name the data set's folder with --data.")
-        self.layout, self.files = self.recognise()
+    def __init__(self, args: DataOptions, needs_text: bool = True) -> None:
+        self.args, self.top, self.needs_text = args, Path(args.data), needs_text
+        if not self.top.exists():
+            raise UserError(f"there is no folder {self.top}; name the data set's folder or table with --data.")
         self.notes: list[str] = []  # oddities of the annotation that stop nothing
         self.skipped: list[Clip] = []
+        self.listing = functools.cache(by_spelling)
+        self.layout, self.files = self.recognise()
+        self.table = self.read(self.files[""]) if "" in self.files else []  # the rows of one file with every split
+        self.splits = [split for split in SPLITS if split in (*self.files, *(row["split"] for row in self.table))]
+        if not self.splits and needs_text:
+            raise UserError(f"{self.top} needs rows, and a column split with train, dev or test.")
 
     def recognise(self) -> tuple[str, dict[str, Path]]:
+        """The layout, and each split's annotation file. That of "" has them all."""
+        if self.top.is_file():
+            named = (layout for layout in LAYOUTS if re.fullmatch(LAYOUTS[layout].files, self.top.name.lower()))
+            return next(named, "own tables"), {"": self.top}
         for level in levels(self.top):
-            files = [(folder, name) for folder in level for name in entries(folder, None)]
-            for layout, pattern in LAYOUTS.items():
+            files = [(folder, name) for folder in level for name in entries(folder)]
+            for layout in LAYOUTS:
                 found: dict[str, Path] = {}
                 for folder, name in files:
-                    if match := re.fullmatch(pattern, name.lower()):
-                        file = folder / name
-                        split = "dev" if match["split"].startswith("val") else match["split"]
+                    if match := re.fullmatch(LAYOUTS[layout].files, name.lower()):
+                        split, file = split_named(match["split"], name) if match.groups() else "", folder / name
                         if found.setdefault(split, file) != file:
                             raise UserError(f"both {found[split]} and {file} could be the {split} split; keep one.")
                 if found:
-                    return layout, dict.fromkeys(SPLITS, found["split"]) if layout == "CSL-Daily" else found
-        raise UserError(
-            f"{self.top} holds no data set: expected PHOENIX14T, CSL-Daily, How2Sign, GFSLT-VLP labels, "
-            "or train.csv, dev.csv and test.csv with the columns video and text."
-        )
+                    return layout, found
+        expected = "PHOENIX14T, CSL-Daily, How2Sign, label files, or train.csv, dev.csv and test.csv"
+        raise UserError(f"{self.top} holds no data set: expected {expected}. --data may also name one table.")
 
-    @property
-    def splits(self) -> list[str]:
-        return [split for split in SPLITS if split in self.files]
+    def setting(self, name: str) -> Any:
+        """A flag's value, or the layout's. A value from a checkpoint yields to that of another data set."""
+        known, typed = getattr(LAYOUTS[self.layout], name), self.args.typed
+        return known if known and "data" in typed and name not in typed else getattr(self.args, name) or known
 
     @property
     def lang(self) -> str:
-        known, typed = LANGUAGES.get(self.layout), self.args.typed
-        other_data = "data" in typed and "lang" not in typed  # then a language handed down by a checkpoint yields
-        if not (lang := known if known and other_data else self.args.lang or known):
+        if not self.setting("lang"):
             raise UserError("name the language of the sentences with --lang, for example --lang en.")
-        return lang
+        return self.setting("lang")
 
-    def clip_folder(self, usual: Path, samples: list[str]) -> Path:
-        """The folder in which the clips' relative paths lead somewhere: the usual one, or another under --data."""
-        samples = samples[:: len(samples) // 8 + 1]
-        others = chain.from_iterable(levels(Path(self.args.frames or self.top), 5))
-        for folder in chain([Path(self.args.frames or usual)], others):
-            if any((folder / sample).exists() for sample in samples):
-                return folder
-        return Path(self.args.frames or usual)
-
-    def rows(self, split: str) -> list[Clip]:
-        """A split as its annotation lists it."""
-        if split not in self.files:
-            raise UserError(f"{self.top} has no {split} split.")
-        file = self.files[split]
-        rows: list[tuple[str, str, str, str, int]]  # where, name, sentence, relative path, listed length
-        if self.layout == "PHOENIX14T":  # its `video` column names a folder 1/ that is not on disk
-            usual = file.absolute().parent.parent.parent / "features/fullFrame-210x260px"
-            table = read_table(file, "name", "translation")
-            rows = [(where, name, text, f"{split}/{name}", 0) for where, (name, text) in table]
-        elif self.layout == "How2Sign":
-            usual = file.parent / "raw_videos"
-            table = read_table(file, "sentence_name", "sentence")
-            rows = [(where, name, text, f"{name}.mp4", 0) for where, (name, text) in table]
-        elif self.layout == "CSL-Daily":
-            usual, rows = file.absolute().parent.parent / "sentence_frames-512x512", self.csl_daily[split]
-        elif self.layout == "GFSLT-VLP labels":
-            usual, rows = file.parent, [(f"{file.name} entry {i}", *row) for i, row in enumerate(read_labels(file), 1)]
-        else:
-            return self.own_table(file, split)
-        root = self.clip_folder(usual, [row[3] for row in rows])
-        return [Clip(name, root / path, " ".join(text.split()), split, where, T) for where, name, text, path, T in rows]
-
-    @cached_property
-    def csl_daily(self) -> dict[str, list[tuple[str, str, str, str, int]]]:
-        file = self.files["train"]
-        table = read_table(file.with_name("video_map.txt"), "name", "char", "length")
-        known = {name: (where, "".join(text.split()), length) for where, (name, text, length) in table}
-        rows: dict[str, list] = {split: [] for split in SPLITS}
-        for where, (name, split) in read_table(file, "name", "split"):
-            if split not in rows:
-                raise UserError(f"{where}: {split!r} is not train, dev or test.")
-            if name in known:
-                _, text, length = known[name]
-                rows[split].append((where, name, text, name, int(length) if length.isdecimal() else 0))
-            else:
-                self.notes.append(f"{where}: {name} ({split}) has no sentence in video_map.txt, and is left out")
-        for name in sorted(set(known) - {row[1] for split in SPLITS for row in rows[split]}):
-            self.notes.append(f"{known[name][0]}: {name} is in no split, and is left out")
+    def read(self, file: Path) -> list[Row]:
+        """An annotation file's rows, each with its split, or with "" if neither it nor the file's name gives one."""
+        choices, optional = column_choices(self.args)
+        read: Any = {"CSL-Daily": self.read_csl_daily, "label files": read_labels}.get(self.layout)
+        rows = read(file) if read else read_table(file, choices, optional if self.needs_text else {"text", *optional})
+        named = re.fullmatch(LAYOUTS[self.layout].files, file.name.lower())
+        for row in rows:
+            word = row["split"] if "split" in row and "" in self.files else named["split"] if named else None
+            row["split"] = "" if word is None else split_named(word, row["where"])
+            if self.layout == "PHOENIX14T":  # its own `video` column names a folder 1/ that is not on disk
+                row["name"], row["video"] = row["video"], f"{row['split']}/{row['video']}"
+            if re.search(r"\n.*\.(mp4|mov|webm|mkv|avi)\s*[,;\t|]", row.get("text", ""), re.IGNORECASE):
+                raise UserError(f'{row["where"]}: an unclosed quote (") has swallowed the next row.')
         return rows
 
-    def own_table(self, file: Path, split: str) -> list[Clip]:
-        root, clips = Path(self.args.frames or file.parent), []
-        for where, (cell, text) in read_table(file, "video", "text"):
-            if re.search(r"\n.*\.(mp4|mov|webm|mkv|avi)\s*[,;\t|]", text, re.IGNORECASE):
-                raise UserError(f'{where}: an unclosed quote (") has swallowed the next row.')
-            name = clip_name(cell)
-            # macOS may store é as e and an accent, while the table has it as one character, or the reverse.
-            spellings = (root / unicodedata.normalize(form, name) for form in ("NFC", "NFD"))
-            path = root / name if name.isascii() else next(filter(os.path.exists, spellings), root / name)
-            clips.append(Clip(name, path, " ".join(text.split()), split, where))
+    def read_csl_daily(self, file: Path) -> list[Row]:
+        table = read_table(file.with_name("video_map.txt"), [{"video": "name", "text": "char", "length": "length"}])
+        known = {row["video"]: row | {"text": "".join(row["text"].split())} for row in table}
+        rows = read_table(file, [{"video": "name", "split": "split"}])
+        listed = {row["video"]: row for row in rows}
+        for name in sorted(known.keys() ^ listed.keys()):
+            cause = "is in no split" if name in known else f"({listed[name]['split']}) has no sentence in video_map.txt"
+            self.notes.append(f"{(known | listed)[name]['where']}: {name} {cause}, and is left out")
+        return [known[row["video"]] | row for row in rows if row["video"] in known]
+
+    def find(self, root: Path, cell: str) -> list[Path]:
+        """The files or folders that a cell can mean."""
+        path = root / as_path(cell)
+        names = [path.name] if path.exists() else self.listing(path.parent).get(unicodedata.normalize("NFC", path.name))
+        return [path.parent / name for name in names or []]
+
+    def clip_folder(self, file: Path, cells: set[str]) -> Path:
+        """Where the cells lead somewhere: the layout's usual folder, or else another under --frames or --data."""
+        usual = Path(self.args.frames or os.path.normpath(file.absolute().parent / LAYOUTS[self.layout].folder))
+        if self.layout == "own tables":
+            return Path(self.args.frames or file.parent)
+        starts, others = {cell.partition("/")[0] for cell in cells}, levels(Path(self.args.frames or self.top))
+        for folder in chain([usual], chain.from_iterable(others)) if cells else ():
+            if starts & self.listing(folder).keys() and any(self.find(folder, cell) for cell in cells):
+                return folder
+        return usual
+
+    def rows(self, split: str | None) -> list[Clip]:
+        """A split as its annotation lists it. None is all of a single table."""
+        if split and split not in self.splits:
+            raise UserError(f"{self.top} has no {split} split.")
+        file, clips = self.files.get(split or "") or self.files[""], []
+        rows = [row for row in self.table if split in (None, row["split"])] if "" in self.files else self.read(file)
+        root, whole_root = (self.clip_folder(file, {r[key] for r in rows if key in r}) for key in ("video", "whole"))
+        for row in rows:
+            # How2Sign's sentence clips were cut at other times than its table's, so a whole video is preferred.
+            whole = self.find(whole_root, row["whole"]) if row.get("whole") and span(row) else []
+            path, *others = whole or self.find(root, row["video"]) or [root / as_path(row["video"])]
+            clip = Clip(clip_name(row), path, " ".join(row.get("text", "").split()), row["split"], row["where"])
+            clip.span, clip.fps = span(row) if whole or "whole" not in row else None, self.setting("fps")
+            clip.frames = int(row["length"]) if row.get("length", "").isdecimal() else 0
+            if others:
+                clip.problem = f"{clip.where}: {clip.name} could be {path.name} or {others[0].name}; name one"
+            clips.append(clip)
+        if rows and "whole" in rows[0]:
+            cut = f"{sum(bool(clip.span) for clip in clips)} of {len(clips)} clips are cut from the whole videos"
+            self.notes.append(f"{file.name}: {cut}; any others are the sentence clips, which have the original times")
         return clips
 
-    def checked(self, split: str) -> list[Clip]:
-        clips = self.rows(split)
-        for clip in progress(clips, f"opening {split}", unit="clip", delay=2):
-            clip.check()
+    def checked(self, split: str | None, cache: Cache | None = None) -> list[Clip]:
+        """The split's clips, each either opened or with its problem."""
+        clips, cache = self.rows(split), cache or Cache()
+        for clip in progress([clip for clip in clips if not clip.problem], "opening", unit="clip", delay=2):
+            if not clip.name:
+                clip.problem = f"{clip.where}: the clip's name is empty"
+            elif not clip.checked(cache).problem and self.needs_text and not clip.text:
+                clip.problem = f"{clip.where}: the sentence for {clip.name} is empty"
         return clips
 
     def clips(self, split: str, scored: bool = False) -> list[Clip]:
-        """A split that is fit to use. No clip is left out without a message."""
-        clips = self.checked(split)
-        while self.notes:
-            say(f"{self.notes.pop(0)}.")
-        if bad := [clip for clip in clips if clip.problem]:
-            # How2Sign is distributed with a few rows that have no clip. To score without them takes the flag.
-            usual = self.layout == "How2Sign" and not scored and len(bad) <= len(clips) / 2
-            if not (self.args.skip_bad_clips or (usual and not any(clip.path.exists() for clip in bad))):
-                raise UserError(
-                    f"{bad[0].problem} ({len(bad)} of {len(clips)} {split} clips are unusable: "
-                    "data.py lists them, and --skip-bad-clips leaves them out)."
-                )
-            say(f"Leaving out {len(bad)} of {len(clips)} {split} clips:")
-            say("\n".join(f"  {clip.problem}" for clip in bad[:10]) + "\n  (data.py lists them all)" * (len(bad) > 10))
-            self.skipped += bad
-        if len(bad) == len(clips):
-            raise UserError(f"the {split} split of {self.top} has no clips.")
-        return [clip for clip in clips if not clip.problem]
+        """A split that is fit to use, and stamped. No clip is left out without a message."""
+        with Cache().kept_in(Path(self.args.out)) as cache:
+            clips = self.checked(split, cache)
+            while self.notes:
+                say(f"{self.notes.pop(0)}.")
+            if bad := [clip for clip in clips if clip.problem]:
+                # How2Sign is distributed with a few rows that have no clip. To score without them takes the flag.
+                usual = self.layout == "How2Sign" and not scored and len(bad) <= len(clips) / 2
+                count = f"{len(bad)} of {len(clips)} {split} clips"
+                if not (self.args.skip_bad_clips or (usual and not any(clip.path.exists() for clip in bad))):
+                    advice = "data.py lists them, and --skip-bad-clips leaves them out"
+                    raise UserError(f"{bad[0].problem} ({count} are unusable: {advice}).")
+                say("\n  ".join([f"Leaving out {count}, which data.py lists:", *(clip.problem for clip in bad[:10])]))
+                self.skipped += bad
+            if not (clips := [clip for clip in clips if not clip.problem]):
+                raise UserError(f"the {split} split of {self.top} has no clips.")
+            for clip in progress(clips, "checksums", unit="clip", delay=2):
+                clip.stamp = content_stamp(clip, cache)
+        return clips
 
 
 def repeats(clips: list[Clip]) -> list[str]:
@@ -250,7 +298,7 @@ def repeats(clips: list[Clip]) -> list[str]:
     found = []
     for clip in (clip for clip in clips if clip.name):
         identity = (clip.path.stat().st_dev, clip.path.stat().st_ino) if clip.frames else clip.path
-        for other in (first.setdefault(clip.name, clip), first.setdefault(identity, clip)):
+        for other in (first.setdefault(clip.name, clip), first.setdefault((identity, clip.span), clip)):
             if other is not clip:
                 place = "twice in" if other.split == clip.split else f"in two splits, {other.split} and"
                 found.append(f"{clip.where}: {clip.name} is listed {place} {clip.split} ({other.where})")

@@ -3,25 +3,27 @@
 frames     id, digest, text    one row for each distinct frame; the text is NULL until the MLLM has answered
 features   id, vector          the description encoder's float32 feature of that text
 clips      name, stamp, ids    for each frame of a clip, the id of its description
+
+Format 1 has the same tables, but its stamps saw only part of a clip. Such a clip is known by its frames' digests.
 """
 
 import hashlib
 import json
 import sqlite3
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from support.authors import AuthorsDescriptions
-from support.cli import UserError, differences
-from support.datasets import Clip
-from support.files import lock
+from support.cli import UserError, differences, progress
+from support.files import connect
+from support.video import Clip, read_frames
 
-FORMAT = 1
+FORMAT = 2
 FILE = "descriptions.sqlite"
 TABLES = [
     "settings (json TEXT)",
@@ -31,44 +33,48 @@ TABLES = [
 ]
 
 
-class Descriptions(Protocol):
-    """What training and evaluation ask of our store and of the authors' files."""
-
-    settings: dict[str, Any]
-
-    def check(self, clips: Sequence[Clip]) -> None: ...
-    def features(self, clip: Clip) -> np.ndarray: ...  # (T, C̄)
-    def texts(self, clip: Clip) -> list[str]: ...
-
-
-def open_descriptions(out: str, elsewhere: str | None, clips: Sequence[Clip]) -> Descriptions:
-    """The run's own descriptions, or those in `elsewhere`, once it is sure that they fit these clips."""
-    folder = Path(elsewhere) if elsewhere else Path(out, "descriptions")
-    folder = folder.parent if folder.is_file() else folder
-    found = AuthorsDescriptions(folder) if AuthorsDescriptions.files_in(folder) else Store(folder)
-    found.check(clips)
-    return found
+def views(clip: Clip, settings: dict[str, Any]) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """What the MLLM is shown of a clip, and from which frame: every Nth on its own, or one video of a few."""
+    count, size = settings.get("video_frames"), settings.get("frame_size")
+    every_nth = range(0, clip.frames, settings.get("every", 1))
+    indices = np.linspace(0, clip.frames - 1, count).round().astype(int).tolist() if count else every_nth
+    frames = (np.array(Image.fromarray(x).resize((size, size))) if size else x for x in read_frames(clip, indices))
+    return iter([(0, list(frames))]) if count else ((t, [frame]) for t, frame in zip(indices, frames, strict=True))
 
 
-@contextmanager
-def connect(path: Path) -> Iterator[sqlite3.Connection]:
-    try:
-        with closing(sqlite3.connect(path, timeout=120)) as db:
-            yield db
-    except sqlite3.Error as error:
-        raise UserError(f"cannot use {path}: {error}.") from None
+def nearest(ids: Sequence[int], clip: Clip, every: int) -> np.ndarray:
+    """For each frame, the id of the view that is nearest to it."""
+    return np.array(ids, "<i4")[np.minimum((np.arange(clip.frames) + (every - 1) // 2) // every, len(ids) - 1)]
 
 
-def frame_ids(db: sqlite3.Connection, clip: Clip) -> np.ndarray | None:
-    row = db.execute("SELECT ids FROM clips WHERE name = ? AND stamp = ?", (clip.name, clip.stamp)).fetchone()
-    return np.frombuffer(row[0], "<i4") if row and len(row[0]) == 4 * clip.frames else None
+def digest(frames: list[np.ndarray]) -> bytes:
+    shapes = repr([frame.shape for frame in frames]).encode()
+    return hashlib.sha256(shapes + b"".join(frame.tobytes() for frame in frames)).digest()[:16]
 
 
-def members(db: sqlite3.Connection, query: str) -> np.ndarray:
-    """For each id, whether the query lists it: a byte a frame, however long the texts."""
-    found = np.zeros(1 + (db.execute("SELECT max(id) FROM frames").fetchone()[0] or 0), bool)
-    found[np.fromiter((row[0] for row in db.execute(query)), np.int64)] = True
-    return found
+def listed_ids(db: sqlite3.Connection, clip: Clip) -> np.ndarray | None:
+    """A clip's row, unless the clip has changed."""
+    query = "SELECT stamp, ids FROM clips WHERE name = ? AND length(ids) = ?"
+    rows, stamp = dict(db.execute(query, (clip.name, 4 * clip.frames))), clip.stamp
+    if rows and stamp not in rows and clip.path.is_file() and not clip.span:
+        with clip.path.open("rb") as file:  # a video keeps its format 1 stamp, as another FFmpeg may give other digests
+            file.seek((size := clip.path.stat().st_size) // 2)
+            stamp = zlib.crc32(size.to_bytes(8) + file.read(4096))
+    return np.frombuffer(rows[stamp], "<i4") if stamp in rows else None
+
+
+def stored_settings(db: sqlite3.Connection, path: Path) -> dict[str, Any]:
+    """The settings that the stored texts were made with. There are none if there are no texts."""
+    if (version := db.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+        raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}; update mmslt.")
+    has_texts = version and db.execute("SELECT 1 FROM frames WHERE text IS NOT NULL LIMIT 1").fetchone()
+    return json.loads(db.execute("SELECT json FROM settings").fetchone()[0]) if has_texts else {}
+
+
+def select(db: sqlite3.Connection, table: str, column: str, ids: Any) -> list[Any]:
+    """The value for each id, or None. It is one statement, so it takes the file's lock once."""
+    query = f"SELECT {table}.{column} FROM json_each(?) LEFT JOIN {table} ON {table}.id = value ORDER BY key"
+    return [value for (value,) in db.execute(query, (json.dumps(list(map(int, ids))),))]
 
 
 class Store:
@@ -76,119 +82,104 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.path = next((path for path in (folder / FILE, folder / "descriptions" / FILE) if path.is_file()), folder)
-        if self.path == folder or not (settings := self.stored_settings(self.path)):
-            raise UserError(f"there are no descriptions in {folder}; run describe.py first.")
-        self.settings = settings
-
-    @staticmethod
-    def stored_settings(path: Path) -> dict[str, Any] | None:
-        """The settings that the stored texts were made with, or None if there are no texts."""
-        with connect(path) as db:
-            version = db.execute("PRAGMA user_version").fetchone()[0]
-            if version > FORMAT:
-                raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}; update mmslt.")
-            if not version or not db.execute("SELECT 1 FROM frames WHERE text IS NOT NULL LIMIT 1").fetchone():
-                return None
-            return json.loads(db.execute("SELECT json FROM settings").fetchone()[0])
-
-    @cached_property
-    def embedded(self) -> np.ndarray:
-        with connect(self.path) as db:
-            return members(db, "SELECT id FROM features")
+        self.ids: dict[int, np.ndarray] = {}  # by stamp, of the clips that were checked
+        with connect(self.path if self.path.is_file() else Path(":memory:")) as db:
+            self.settings = stored_settings(db, self.path)
+        if not self.settings:
+            raise UserError(f"{folder} holds no descriptions; run describe.py, or give --descriptions-from.")
 
     def check(self, clips: Sequence[Clip]) -> None:
         with connect(self.path) as db:
-            for clip in clips:
-                ids = frame_ids(db, clip)
-                if ids is None and db.execute("SELECT 1 FROM clips WHERE name = ?", (clip.name,)).fetchone():
-                    raise UserError(f"{clip.name} has changed since it was described; run describe.py again.")
-                if ids is None or ids.max() >= len(self.embedded) or not self.embedded[ids].all():
+            for clip in progress(clips, "finding descriptions, which describe.py would speed up", unit="clip", delay=5):
+                if (ids := listed_ids(db, clip)) is None:
+                    query = "SELECT coalesce(max(id), -1) FROM frames WHERE digest = ?"
+                    found = [db.execute(query, (digest(x),)).fetchone()[0] for _, x in views(clip, self.settings)]
+                    ids = nearest(found, clip, self.settings.get("every", 1))
+                if None in select(db, "features", "id", ids):
+                    if min(ids) < 0 and db.execute("SELECT 1 FROM clips WHERE name = ?", (clip.name,)).fetchone():
+                        raise UserError(f"{clip.name} has changed since it was described; run describe.py again.")
                     raise UserError(f"{self.path.parent} has no descriptions for {clip.name}; run describe.py again.")
-
-    def column(self, clip: Clip, query: str) -> list[Any]:
-        with connect(self.path) as db:
-            ids = frame_ids(db, clip)
-            assert ids is not None, "check() comes first"
-            values = {i: db.execute(query, (i,)).fetchone()[0] for i in set(ids.tolist())}
-        return [values[i] for i in ids.tolist()]
+                self.ids[clip.stamp] = ids
 
     def features(self, clip: Clip) -> np.ndarray:
-        return np.stack(
-            [np.frombuffer(v, "<f4") for v in self.column(clip, "SELECT vector FROM features WHERE id = ?")]
-        )
+        """(T, C̄)"""
+        with connect(self.path) as db:
+            return np.stack([np.frombuffer(x, "<f4") for x in select(db, "features", "vector", self.ids[clip.stamp])])
 
     def texts(self, clip: Clip) -> list[str]:
-        return self.column(clip, "SELECT text FROM frames WHERE id = ?")
+        with connect(self.path) as db:
+            return select(db, "frames", "text", self.ids[clip.stamp])
+
+
+Descriptions = Store | AuthorsDescriptions
+
+
+def find_descriptions(place: str | Path) -> Descriptions:
+    folder = Path(place).parent if Path(place).is_file() else Path(place)
+    return AuthorsDescriptions(folder) if any(folder.glob(AuthorsDescriptions.FILES)) else Store(folder)
+
+
+def open_descriptions(args: Any, clips: Sequence[Clip]) -> Descriptions:
+    """The run's own descriptions, or those of --descriptions-from, once it is sure that they fit these clips."""
+    found = find_descriptions(args.descriptions_from or Path(args.out, "descriptions"))
+    found.check(clips)
+    return found
 
 
 class Writer:
     """The writing side, for the one process that holds the folder's lock."""
 
-    def __init__(self, db: sqlite3.Connection, path: Path, settings: dict[str, Any], texts_from: Store | None) -> None:
-        self.db = db
+    def __init__(self, db: sqlite3.Connection, path: Path, settings: dict[str, Any], copy_of: Path | None) -> None:
+        self.db, self.settings, old = db, settings, stored_settings(db, path)
         self.in_flight: set[int] = set()
-        if old := Store.stored_settings(path):
-            if not db.execute("SELECT 1 FROM features LIMIT 1").fetchone():  # the encoder can still change
-                old |= {key: settings[key] for key in ("encoder", "pooling")}
-            if changed := differences(old, settings):
-                raise UserError(
-                    f"{path.parent} was made with other settings ({changed}); choose another --out, "
-                    "with --texts-from to keep the texts."
-                )
-            db.execute("UPDATE settings SET json = ?", (json.dumps(settings),))
-        else:
-            if texts_from:
-                db.execute("ATTACH ? AS source", (str(texts_from.path),))
-            db.execute("BEGIN")
-            for table in TABLES:
-                db.execute(f"DROP TABLE IF EXISTS main.{table.split()[0]}")
-                db.execute(f"CREATE TABLE main.{table}")
-            db.execute(f"PRAGMA main.user_version = {FORMAT}")
-            db.execute("INSERT INTO main.settings VALUES (?)", (json.dumps(settings),))
-            for table in ("frames", "clips") if texts_from else ():
-                db.execute(f"INSERT INTO main.{table} SELECT * FROM source.{table}")
+        if old and not db.execute("SELECT 1 FROM features LIMIT 1").fetchone():  # the encoder can still change
+            old |= {key: settings[key] for key in ("encoder", "pooling")}
+        if changed := differences(old, settings):
+            keep = f", with --texts-from {path.parent} to keep the texts" * changed.startswith(("encoder", "pooling"))
+            raise UserError(f"{path.parent} was made with other settings ({changed}); choose another --out{keep}.")
+        db.execute("ATTACH ? AS source", (str(copy_of if copy_of and not old else ""),))
+        db.execute("BEGIN")
+        for table in () if old else TABLES:
+            db.execute(f"DROP TABLE IF EXISTS main.{table.split()[0]}")
+            db.execute(f"CREATE TABLE main.{table}")
+        for table in ("frames", "clips") if copy_of and not old else ():
+            db.execute(f"INSERT INTO main.{table} SELECT * FROM source.{table}")
+        db.execute(f"PRAGMA main.user_version = {FORMAT}")
+        db.execute("REPLACE INTO main.settings (rowid, json) VALUES (1, ?)", (json.dumps(settings),))
         db.commit()
-        self.described = members(db, "SELECT id FROM frames WHERE text IS NOT NULL")
+
+    def forget_blank_texts(self) -> None:
+        self.db.execute("DELETE FROM features WHERE id IN (SELECT id FROM frames WHERE text = '')")
+        self.db.execute("UPDATE frames SET text = NULL WHERE text = ''")
 
     def has_texts(self, clip: Clip) -> bool:
-        ids = frame_ids(self.db, clip)
-        return ids is not None and ids.max() < len(self.described) and bool(self.described[ids].all())
+        if (ids := listed_ids(self.db, clip)) is not None:
+            self.add_clip(clip, ids)  # under today's stamp
+        return ids is not None and None not in select(self.db, "frames", "text", ids)
 
-    def claim(self, frames: list[np.ndarray]) -> tuple[int, bool]:
-        """The id that these pixels have wherever they occur, and whether it falls to the caller to describe them."""
-        digest = hashlib.sha256(repr([frame.shape for frame in frames]).encode())
-        for frame in frames:
-            digest.update(np.ascontiguousarray(frame).data)
-        key = (digest.digest()[:16],)
-        self.db.execute("INSERT OR IGNORE INTO frames (digest) VALUES (?)", key)
-        i, lacks_text = self.db.execute("SELECT id, text IS NULL FROM frames WHERE digest = ?", key).fetchone()
+    def claim(self, key: bytes) -> tuple[int, bool]:
+        """The id that a digest has wherever it occurs, and whether it falls to the caller to give it a text."""
+        self.db.execute("INSERT OR IGNORE INTO frames (digest) VALUES (?)", (key,))
+        i, lacks_text = self.db.execute("SELECT id, text IS NULL FROM frames WHERE digest = ?", (key,)).fetchone()
         if is_new := lacks_text and i not in self.in_flight:
             self.in_flight.add(i)
         return i, is_new
 
-    def add_clip(self, clip: Clip, ids: list[int]) -> None:
-        self.db.execute("REPLACE INTO clips VALUES (?, ?, ?)", (clip.name, clip.stamp, np.array(ids, "<i4").tobytes()))
+    def add_clip(self, clip: Clip, ids: np.ndarray) -> None:
+        self.db.execute("DELETE FROM clips WHERE name = ? AND stamp BETWEEN 0 AND 0xffffffff", (clip.name,))  # format 1
+        self.db.execute("REPLACE INTO clips VALUES (?, ?, ?)", (clip.name, clip.stamp, ids.astype("<i4").tobytes()))
 
-    def add_texts(self, texts: Sequence[tuple[int, str]]) -> None:
-        self.db.executemany("UPDATE frames SET text = ? WHERE id = ?", [(text, i) for i, text in texts])
+    def add_texts(self, texts: dict[int, str]) -> None:
+        self.db.executemany("UPDATE frames SET text = ?2 WHERE id = ?1", texts.items())
         self.db.commit()
-        self.in_flight -= {i for i, _ in texts}
+        self.in_flight -= texts.keys()
 
     def without_features(self) -> list[int]:
         self.db.commit()
-        described = members(self.db, "SELECT id FROM frames WHERE text IS NOT NULL")
-        return np.flatnonzero(described & ~members(self.db, "SELECT id FROM features")).tolist()
-
-    def texts(self, ids: list[int]) -> list[str]:
-        return [self.db.execute("SELECT text FROM frames WHERE id = ?", (i,)).fetchone()[0] for i in ids]
+        query = "SELECT id FROM frames WHERE text IS NOT NULL EXCEPT SELECT id FROM features ORDER BY id"
+        return [i for (i,) in self.db.execute(query)]
 
     def add_features(self, ids: list[int], vectors: np.ndarray) -> None:
         rows = [(i, vector.astype("<f4").tobytes()) for i, vector in zip(ids, vectors, strict=True)]
         self.db.executemany("INSERT INTO features VALUES (?, ?)", rows)
         self.db.commit()
-
-
-@contextmanager
-def writing(folder: Path, settings: dict[str, Any], texts_from: Store | None = None) -> Iterator[Writer]:
-    with lock(folder), connect(folder / FILE) as db:
-        yield Writer(db, folder / FILE, settings, texts_from)

@@ -1,9 +1,11 @@
-"""Files that survive a crash: whole writes, and one writer at a time."""
+"""Files that survive a crash: whole writes, one writer at a time, and a cache of what was read."""
 
+import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -41,20 +43,51 @@ def read_text(path: Path) -> str:
 
 
 @contextmanager
+def connect(path: Path, timeout: float = 120) -> Iterator[sqlite3.Connection]:
+    try:
+        with closing(sqlite3.connect(path, timeout=timeout)) as db:
+            yield db
+    except sqlite3.Error as error:
+        if "locked" in str(error):
+            raise UserError(f"another job is writing {path.parent}; wait for it, or choose another --out.") from None
+        raise UserError(f"cannot use {path}: {error}.") from None
+
+
+@contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Hold a folder against other jobs. SQLite's lock ends with the process, and loader workers do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
-    with closing(sqlite3.connect(folder / ".lock", timeout=1)) as holder:
-        try:
-            holder.execute("PRAGMA journal_mode = OFF")
-            holder.execute("BEGIN EXCLUSIVE")
-        except sqlite3.OperationalError as error:
-            if "locked" not in str(error):
-                raise
-            raise UserError(f"another job is writing {folder}; wait for it, or choose another --out.") from None
+    with connect(folder / ".lock", timeout=1) as holder:
+        holder.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
         yield
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
     path = folder / "log.jsonl"
     return [json.loads(line) for line in read_text(path).splitlines()] if path.exists() else []
+
+
+class Cache:
+    """What was worked out from files, for as long as the file system says that they are untouched."""
+
+    def __init__(self) -> None:
+        self.known: dict[bytes, bytes] = {}
+
+    def get(self, paths: Sequence[Any], question: object, work: Callable[[], bytes]) -> bytes:
+        stats = [(stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino, stat.st_size) for stat in map(os.stat, paths)]
+        if time.time_ns() - max(stats)[0] < 2e9:  # another edit within the same tick of the clock would not show
+            return work()
+        key = hashlib.sha256(repr((question, stats)).encode()).digest()
+        return self.known.get(key) or self.known.setdefault(key, work())
+
+    @contextmanager
+    def kept_in(self, folder: Path) -> Iterator["Cache"]:
+        folder.mkdir(parents=True, exist_ok=True)
+        with connect(folder / ".cache") as db:
+            db.execute("CREATE TABLE IF NOT EXISTS known (key BLOB PRIMARY KEY, value BLOB)")
+            self.known = dict(db.execute("SELECT * FROM known"))
+            try:
+                yield self
+            finally:
+                db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", self.known.items())
+                db.commit()

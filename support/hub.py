@@ -27,9 +27,7 @@ def loading(name: str) -> Iterator[None]:
     except Exception as error:  # the hub, its HTTP client and each file format have errors of their own
         if Path(name).is_dir() or not isinstance(error, OSError):
             raise UserError(f"cannot load {name}: {first_line(error)}.") from None
-        raise UserError(
-            f"cannot download {name}, and no folder has that name; check the name and the network."
-        ) from None
+        raise UserError(f"cannot download {name}, nor is it a folder; check the name and the network.") from None
 
 
 def load(auto_class: Any, name: str, **options: Any) -> Any:

@@ -17,10 +17,11 @@ from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 from model import MMSLT
 from support import hub
 from support.cli import UserError
-from support.datasets import Clip
+from support.video import Clip
 
 FAMILIES = ("mbart", "m2m_100", "bart")  # NLLB is an m2m_100
 NLLB = {"de": "deu_Latn", "zh": "zho_Hans", "en": "eng_Latn"}  # for other languages, --lang takes NLLB's own code
+MAX_UNKNOWN = 0.05  # the share of <unk> in the training sentences
 IGNORE = -100  # the label that F.cross_entropy skips
 
 
@@ -36,16 +37,15 @@ def load_lm(name: str) -> Any:
     return lm
 
 
-def check_frames(clips: Sequence[Clip], positions: int) -> None:
-    most = 4 * (positions - 1)  # each of the T' = ⌈T/4⌉ + 1 steps needs a position
-    for clip in clips:
-        if clip.frames > most:
-            raise UserError(f"{clip.path} has {clip.frames} frames, and the limit is {most}; cut it into sentences.")
+def too_long(clip: Clip, model: MMSLT) -> str:
+    """Why a clip cannot be translated whole, if it cannot: each of the T' = ⌈T/4⌉ + 1 steps needs a position."""
+    T, most = len(clip.at_rate(model.config.frame_rate)), 4 * (model.lm.config.max_position_embeddings - 1)
+    return f"{clip.path} has {T} frames, and the limit is {most}; cut it into sentences." if most < T else ""
 
 
 class Tokenizer:
     def __init__(self, name: str, lang: str) -> None:
-        self.lang, self.inner = lang, hub.load(AutoTokenizer, name)
+        self.inner = hub.load(AutoTokenizer, name)
         self.eos: int = self.inner.eos_token_id
         if hasattr(self.inner, "src_lang"):
             self.inner.src_lang = self.find_code(name, lang.lower().replace("-", "_"))
@@ -72,9 +72,7 @@ class Tokenizer:
     def vocabulary(self, clips: Sequence[Clip]) -> Tensor:
         return torch.tensor(sorted({token for clip in clips for token in self.encode(clip.text)}))
 
-    def teacher_forcing(
-        self, texts: Sequence[str], vocab: Tensor | None, device: torch.device
-    ) -> tuple[Tensor, Tensor]:
+    def teacher_forcing(self, texts: list[str], vocab: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
         """The decoder's inputs, and for each the label that follows it, as an index of the logits. Both are (B, U)."""
         rows = [torch.tensor([self.prefix[0], *self.encode(text)]) for text in texts]
         inputs = pad_sequence([row[:-1] for row in rows], batch_first=True, padding_value=self.inner.pad_token_id)
@@ -84,12 +82,19 @@ class Tokenizer:
 
     def check(self, clips: Sequence[Clip], limit: int) -> None:
         """Refuse sentences that the language model cannot learn to write."""
-        for clip in clips:
-            if len(clip.text.encode()) > limit - 3 and (count := len(self.encode(clip.text))) > limit:
-                raise UserError(f"{clip.where}: the sentence has {count} tokens, and the language model takes {limit}.")
+        sentences = self.inner([clip.text for clip in clips]).input_ids
+        shares = [ids.count(self.inner.unk_token_id) / max(1, len(ids) - 2) for ids in sentences]
+        if (share := sum(shares) / len(shares)) > MAX_UNKNOWN:
+            worst = shares.index(max(shares))
+            example = f"{clips[worst].text[:80]!r} becomes {self.inner.decode(sentences[worst])[:80]!r}"
+            raise UserError(f"the tokenizer does not know {share:.0%} of the text ({example}); take another --lm.")
+        for clip, ids in zip(clips, sentences, strict=True):
+            if len(ids) > limit:
+                raise UserError(f"{clip.where}: the sentence has {len(ids)} tokens, and the limit is {limit}.")
 
 
 def check_clips(train: list[Clip], dev: list[Clip], model: MMSLT, tokenizer: Tokenizer) -> None:
     """Refuse now what would stop either stage later. Stage 2 translates the dev clips whole."""
     tokenizer.check(train + dev, model.lm.config.max_position_embeddings)
-    check_frames(dev, model.lm.config.max_position_embeddings)
+    for problem in filter(None, (too_long(clip, model) for clip in dev)):
+        raise UserError(problem)

@@ -16,12 +16,6 @@ CHUNK = {"cuda": 256, "cpu": 64}  # frames of 224 px
 OTHER_BYTES = 13e9  # room for all but ψ_vis's activations at full size, and for one chunk of those
 
 
-def device_bytes() -> float:
-    if torch.cuda.is_available():
-        return torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction()
-    return min(psutil.virtual_memory().total / ranks.LOCAL_SIZE, 16e9)  # the rest is for the user's other programs
-
-
 def saved_bytes(work: Callable[[], Any]) -> int:
     """The size of what autograd keeps of `work` for the backward pass."""
     saved: dict[int, Tensor] = {}
@@ -40,7 +34,10 @@ def plan_chunks(model: MMSLT, chunk_frames: int | None, dtype: torch.dtype) -> N
         frame_bytes = saved_bytes(lambda: psi_vis.features(frames, update_statistics=False))
         frame_bytes -= saved_bytes(lambda: psi_vis.features(frames[:2], update_statistics=False))  # less the weights
     psi_vis.chunk_frames = chunk_frames or math.ceil(CHUNK[device.type] * (224 / size) ** 2)
-    spare = 0.0 if chunk_frames else max(0.0, 0.8 * (min(ranks.collect([device_bytes()])) - OTHER_BYTES))
+    memory = min(psutil.virtual_memory().total / ranks.LOCAL_SIZE, 16e9)  # the rest is for the user's other programs
+    if device.type == "cuda":
+        memory = torch.cuda.mem_get_info()[1] * torch.cuda.get_per_process_memory_fraction()
+    spare = 0.0 if chunk_frames else max(0.0, 0.8 * (min(ranks.collect([memory])) - OTHER_BYTES))
     psi_vis.kept_chunks = 1 + int(spare / (psi_vis.chunk_frames * max(1, frame_bytes / 2)))
 
 

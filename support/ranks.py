@@ -5,18 +5,16 @@ import ctypes
 import os
 import platform
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from support.cli import SUCCEEDED, UserError
+from support.cli import FINISHED, UserError
 
-T = TypeVar("T")
 RANK = int(os.environ.get("RANK", 0))
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
 LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
@@ -53,16 +51,16 @@ def start() -> torch.device:
 
 
 def leave() -> None:
-    if SUCCEEDED.is_set() or not torch.cuda.is_available():  # after an error, NCCL would wait for the other ranks
+    if FINISHED.is_set() or not torch.cuda.is_available():  # after an error, NCCL would wait for the other ranks
         dist.destroy_process_group()
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def share(items: Sequence) -> Sequence:
     """This rank's part of a list. Nothing is repeated to even out the parts."""
     return items[RANK::SIZE]
 
 
-def collect(part: Sequence[T]) -> list[T]:
+def collect(part: Sequence) -> list:
     """The inverse of `share`: every rank's results, in the order of the whole list."""
     parts: list[Any] = [part] * SIZE
     if SIZE > 1:
@@ -70,7 +68,7 @@ def collect(part: Sequence[T]) -> list[T]:
     return [parts[i % SIZE][i // SIZE] for i in range(sum(map(len, parts)))]
 
 
-def broadcast(value: T) -> T:
+def broadcast(value: Any) -> Any:
     """The first rank's value."""
     box = [value]
     if SIZE > 1:
@@ -83,20 +81,6 @@ def broadcast_statistics(model: nn.Module) -> None:
     for name, buffer in model.named_buffers():
         if "running_" in name and SIZE > 1 and buffer.is_cpu:
             dist.broadcast(buffer, 0)
-
-
-def scatter(items: Iterator[T], each: int) -> Iterator[list[T]]:
-    """Hand out the first rank's items, `each` to a rank in each round. In the last round a rank may get none."""
-    while True:
-        batch = list(islice(items, each * SIZE))
-        mine: list[Any] = [batch or None]
-        if SIZE > 1:
-            dist.scatter_object_list(
-                mine, [batch[r::SIZE] if batch else None for r in range(SIZE)] if RANK == 0 else None
-            )
-        if mine[0] is None:
-            return
-        yield mine[0]
 
 
 class AllGather(torch.autograd.Function):
@@ -126,14 +110,6 @@ def mean(x: Tensor) -> Tensor:
     if SIZE > 1:
         dist.all_reduce(x)
     return x / SIZE
-
-
-def maximum(*numbers: int) -> list[int]:
-    """The largest that any rank has, of each number."""
-    values = torch.tensor(numbers)
-    if SIZE > 1:
-        dist.all_reduce(values, dist.ReduceOp.MAX)
-    return values.tolist()
 
 
 def step_seed(seed: int, step: int) -> int:

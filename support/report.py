@@ -1,32 +1,25 @@
-"""One self-contained HTML page about an evaluation. Every text goes through the template's escaping."""
+"""The files of an evaluation, with one self-contained HTML page. Every text in it goes through Jinja's escaping."""
 
 import base64
 import difflib
 import functools
 import io
 import json
+import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from support import video
-from support.cli import UserError
-from support.datasets import Clip
+from support.cli import UserError, say
 from support.descriptions import open_descriptions
-from support.files import read_log, read_text
+from support.files import lock, read_log, read_text, write
+from support.video import Clip, read_frames
 
 STRIP, MATRIX, EACH = 8, 24, 3  # frames shown of a clip, clips in the matrix, and clips in each group
-
-
-class Example(NamedTuple):
-    clip: Clip
-    hypothesis: list[str]  # words
-    reference: list[str]
-    rouge: float
 
 
 def jpeg(frame: np.ndarray | Tensor) -> str:
@@ -38,7 +31,7 @@ def jpeg(frame: np.ndarray | Tensor) -> str:
 
 def strip(clip: Clip) -> dict[int, np.ndarray]:
     indices = sorted({int((k + 0.5) * clip.frames / STRIP) for k in range(STRIP)})
-    return dict(zip(indices, video.read_frames(clip.path, clip.frames, indices), strict=True))
+    return dict(zip(indices, read_frames(clip, indices), strict=True))
 
 
 def marked(hypothesis: list[str], reference: list[str], space: str) -> dict[str, list[tuple[bool, str]]]:
@@ -50,15 +43,15 @@ def marked(hypothesis: list[str], reference: list[str], space: str) -> dict[str,
     }
 
 
-def page(found: dict, metrics: dict, examples: list[Example], similarity: dict, views: dict, args: Any) -> str:
+def page(found: dict, metrics: dict, examples: list[dict], similarity: dict, views: dict, args: Any) -> str:
     """`similarity` has the texts and cosines of Eq. (5), and `views` a clip's frames before and after augmentation."""
     checkpoint = Path(found["checkpoint"]).absolute()
     run = checkpoint.parent.parent if checkpoint.parent.name == "finetune" else checkpoint  # a file holds no logs
     matrices = {"After stage 2, which does not train on this loss": similarity}
     if (stored := run / "pretrain/similarity.json").exists():
         matrices = {"After stage 1, on the first dev batch": json.loads(read_text(stored))} | matrices
-    ranked, n = sorted(examples, key=lambda example: -example.rouge), max(1, min(EACH, len(examples) // 3))
-    store = functools.cache(lambda: open_descriptions(args.out, args.descriptions_from, []))
+    ranked, n = sorted(examples, key=lambda example: -example["rouge"]), max(1, min(EACH, len(examples) // 3))
+    store = functools.cache(lambda: open_descriptions(args, []))
 
     def descriptions(clip: Clip) -> list[str]:
         try:
@@ -78,3 +71,19 @@ def page(found: dict, metrics: dict, examples: list[Example], similarity: dict, 
         groups={"Best": ranked[:n], "Typical": ranked[(len(ranked) - n) // 2 :][:n], "Worst": ranked[-n:]},
         views=views,
     )
+
+
+def save(stem: Path, contents: dict[str, str]) -> None:
+    """Write test.txt and its companions, by suffix. An earlier result that differs stays, under a name of its own."""
+    with lock(stem.parent):
+        paths = {suffix: stem.with_suffix(suffix) for suffix in contents}
+        old = {suffix: read_text(path) for suffix, path in paths.items() if path.exists()}
+        if ".json" in old and any(old[suffix] != contents[suffix] for suffix in old if suffix != ".html"):
+            found, checksum = json.loads(old[".json"]), zlib.crc32((old[".json"] + old.get(".txt", "")).encode())
+            label = f"{Path(found['checkpoint']).stem}-beams{found['beams']}-bleu{found['bleu4']:.2f}-{checksum:08x}"
+            for suffix, content in old.items():
+                write(stem.with_name(f"{stem.name}.{label}{suffix}"), content)
+            say(f"The earlier result is now {stem}.{label}.*")
+            paths[".json"].unlink()  # it is written last, so it never stands beside the files of another result
+        for suffix, content in contents.items():
+            write(paths[suffix], content)

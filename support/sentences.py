@@ -1,17 +1,24 @@
-"""Files of sentences to score: a sentence a line, each perhaps after its clip's name and a tab or a bar."""
+"""Files of sentences to score: a table, or a sentence a line, each perhaps after its clip's name and a tab or a bar."""
 
-import io
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from support.cli import UserError
-from support.datasets import clip_name, without_split
+from support.datasets import DataOptions, clip_name, column_choices, split_named, without_split
 from support.files import read_text
 from support.tables import find_header, read_table
+from support.video import VIDEOS
 
-# The name and sentence columns of the annotation tables that can stand in for such a file.
-TABLES = [("name", "translation"), ("sentence_name", "sentence"), ("video", "text")]
+EXTENSION = "(?i:" + "|".join(map(re.escape, VIDEOS)) + r")\b"
+# What programs write around a sentence. On most lines of both files, it would count as matching words.
+NOT_WORDS = {
+    "markup": r"^<(?!unk>)[^>]*>|</\w+>",
+    "JSON": r"""^[\[{](\s*["'{\[].*)?$|^[\]}],?$|^".*",$|^"[^"]*":""",
+    "a label": r"^[\w-]+( [\w-]+)? *(:(?!\d\d\b)|=|-?>)|^\[[^]]*\]",
+    "an id": rf"\S*{EXTENSION}|^\S*(_|\d[.):,;](?!\d)|[A-Za-z][-/]?0\d|\w-\w*\d|-->)\S*|^0\d\S*|\(\S*\d\S*\)$",
+    "a further column": r"\S*\t\S*",
+}
 
 
 class Sentences(NamedTuple):
@@ -21,37 +28,49 @@ class Sentences(NamedTuple):
     blank: frozenset[int] = frozenset()  # the empty lines that were taken out of a file of references
 
 
-def read_sentences(path: Path) -> Sentences:
-    lines = [line.removesuffix("\n") for line in io.StringIO(read_text(path))]
-    for columns in TABLES:
-        if find_header(lines, columns):
-            rows = [cells for _, cells in read_table(path, *columns)]
-            return Sentences([text for _, text in rows], [clip_name(name) for name, _ in rows], str(path))
-    filled = [line for line in lines if line.strip()]
-    split = [re.split(r"[\t|]", line, maxsplit=1) for line in filled if re.search(r"\S.*[\t|]", line)]
-    only_stray_tabs = not any(text.strip() for _, text in split) and any(" " in start for start, _ in split)
-    if len(split) <= len(filled) / 2 or only_stray_tabs:
-        return Sentences([line.strip() for line in lines], None, str(path))
-    # An editor may have stripped the tab from a line whose translation is empty.
-    rows = [[*re.split(r"\t" if "\t" in line else r"\|", line, maxsplit=1), ""] for line in filled]
-    return Sentences([row[1].strip() for row in rows], [row[0].strip() for row in rows], str(path))
+def read_sentences(path: Path, args: DataOptions, split: str | None = None) -> Sentences:
+    """`split` picks from a table that holds several."""
+    lines, choices = read_text(path).removesuffix("\n").split("\n"), column_choices(args)
+    header, is_table = find_header(lines, *choices), path.suffix.lower() in (".csv", ".tsv")
+    # A sentence may list "video, text". It has a space after each comma, which a header has not.
+    if (header and (is_table or not re.search("[,;] ", lines[header[0]]))) or (is_table and "columns" in args.typed):
+        rows = read_table(path, *choices)
+        rows = [row for row in rows if not split or split_named(row.get("split", split), row["where"]) == split]
+        return Sentences([row["text"] for row in rows], [clip_name(row) for row in rows], str(path))
+    filled, names = [line for line in lines if line.strip()], None
+    parts = [re.split(r"[\t|]", line, maxsplit=1) for line in filled if re.search(r"\S.*[\t|]", line)]
+    only_stray_tabs = not any(text.strip() for _, text in parts) and any(" " in start for start, _ in parts)
+    if len(parts) > len(filled) / 2 and not only_stray_tabs:
+        # An editor may have stripped the tab from a line whose translation is empty.
+        parts = [[*re.split(r"\t" if "\t" in line else r"\|", line, maxsplit=1), ""] for line in filled]
+        names, lines = [part[0].strip() for part in parts], [part[1] for part in parts]
+    texts = [line.strip() for line in lines]
+    check_only_words([text for text in texts if text], path)
+    return Sentences(texts, names, str(path))
 
 
-def read_hypotheses_and_references(hyp: Path, ref: Path) -> tuple[list[str], Sentences]:
-    texts, names, source, _ = read_sentences(ref)
+def check_only_words(texts: list[str], path: Path) -> None:
+    numbers = [text.split()[0] for n, text in enumerate(texts) if text.split()[0] in (str(n), str(n + 1))]
+    for kind, pattern in NOT_WORDS.items():
+        found = [match[0] for text in texts if (match := re.search(pattern, text[:999]))] + numbers * (kind == "an id")
+        if len(found) > 2 * len(texts) / 3:
+            advice = "leave only the sentences, or put them in a table with the columns video and text"
+            raise UserError(f"most lines of {path} hold {kind}, such as {found[0][:60]!r}; {advice}.")
+
+
+def as_references(sentences: Sentences) -> Sentences:
+    texts, names, source, _ = sentences
     blank = frozenset(i for i, text in enumerate(texts) if not text)
     if names and blank:
-        raise UserError(f"{ref} has no sentence for {names[min(blank)]}.")
+        raise UserError(f"{source} has no sentence for {names[min(blank)]}.")
     if len(blank) == len(texts):
-        raise UserError(f"{ref} holds no sentences.")
-    references = Sentences([text for text in texts if text], names, source, blank)
-    return paired_with(references, hyp), references
+        raise UserError(f"{source} holds no sentences.")
+    return Sentences([text for text in texts if text], names, source, blank)
 
 
-def paired_with(references: Sentences, path: Path) -> list[str]:
-    """A file's sentences, one for each reference: by name where both have names, and otherwise by line."""
-    texts, names, *_ = read_sentences(path)
-    count = len(references.texts)
+def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
+    """A hypothesis for each reference: by name where both have names, and otherwise by line."""
+    (texts, names, path, _), count = hypotheses, len(references.texts)
     if not names:  # An empty line is an empty translation, unless the references have none there or have ended.
         total = count + len(references.blank)
         if wrong := [i for i in sorted(references.blank) if i < len(texts) and texts[i]]:
@@ -59,13 +78,11 @@ def paired_with(references: Sentences, path: Path) -> list[str]:
         texts = [text for i, text in enumerate(texts) if i not in references.blank and (text or i < total)]
     if len(texts) != count:
         raise UserError(f"{path} has {len(texts)} sentences, and {references.source} has {count}.")
-    if not (names and references.names):
+    if not (names and references.names) or names == references.names:
         return texts
-    ours, theirs = ([without_split(name) for name in each] for each in (names, references.names))
-    if ours == theirs:
-        return texts
-    if sorted(ours) != sorted(theirs) or len(set(ours)) < count:
-        odd = min(set(theirs) ^ set(ours), default="a repeated name")
-        raise UserError(f"{path} and {references.source} do not list the same clips ({odd}).")
-    by_name = dict(zip(ours, texts, strict=True))
-    return [by_name[name] for name in theirs]
+    for key in (without_split, lambda name: re.sub(rf".*[/\\]|{EXTENSION}", "", name)):  # a/b.mp4 may be called b
+        by_name, wanted = dict(zip(map(key, names), texts, strict=True)), list(map(key, references.names))
+        if sorted(by_name) == sorted(wanted):
+            return [by_name[name] for name in wanted]
+    odd = min(by_name.keys() ^ set(wanted), default="a repeated name")
+    raise UserError(f"{path} and {references.source} do not list the same clips ({odd}).")

@@ -2,63 +2,87 @@
 
 import base64
 import io
+import json
 import os
+import re
 import time
 from collections.abc import Iterator
+from email.utils import mktime_tz, parsedate_tz
 from itertools import islice
 from multiprocessing.pool import ThreadPool
 from queue import SimpleQueue
 from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
-import numpy as np
-from huggingface_hub import InferenceClient
 from PIL import Image
 
 from support.cli import UserError, first_line
 
 
-def ask(frame: np.ndarray, args: Any) -> str:
-    png = io.BytesIO()
-    Image.fromarray(frame).save(png, "PNG", compress_level=1)  # lossless, so the server sees what a local MLLM would
-    image = {
-        "type": "image_url",
-        "image_url": {"url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()},
-    }
-    messages = [{"role": "user", "content": [image, {"type": "text", "text": args.prompt}]}]
-    key = os.environ.get("MMSLT_SERVER_KEY", "none")  # without a key, the client would send the user's hub token
+class NoDescription(UserError):
+    """The server works, but has nothing to say of this frame."""
+
+
+def seconds_to_wait(retry_after: str) -> float:
+    """That header holds seconds or a date."""
+    if date := parsedate_tz(retry_after):
+        return mktime_tz(date) - time.time()
+    return float(retry_after) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", retry_after) else 0.0
+
+
+def ask(job: Any, args: Any) -> tuple[int, str, bool]:
+    """A job's id, its description, and whether that was cut at --max-new-tokens."""
+    Image.fromarray(job.frames[0]).save(png := io.BytesIO(), "PNG", compress_level=1)  # lossless, as for a local MLLM
+    image = {"url": "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()}
+    content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": args.prompt}]
+    body = {"model": args.mllm, "max_tokens": args.max_new_tokens, "temperature": 0}
+    body["messages"] = [{"role": "user", "content": content}]
+    url = args.server
+    if "/chat/completions" not in url:
+        url = re.sub(r"(/v1)?/*(?=\?|$)", "/v1/chat/completions", url, count=1)
+    request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request.add_unredirected_header("Authorization", f"Bearer {os.environ.get('MMSLT_SERVER_KEY', 'none')}")
+    wait = 0.0
     for attempt in range(args.retries + 1):
-        time.sleep(min(30, (2**attempt - 1) / 2))
+        time.sleep(wait)
+        wait, kind = min(30, 2**attempt / 2), UserError
         try:
-            with InferenceClient(base_url=args.server, api_key=key, timeout=args.timeout) as client:
-                reply = client.chat_completion(messages, model=args.mllm, max_tokens=args.max_new_tokens, temperature=0)
-            if isinstance(text := reply.choices[0].message.content, str):
-                return text.strip()
-            cause = "a reply without text"
+            with urlopen(request, timeout=args.timeout) as response:
+                choice = json.load(response)["choices"][0]
+            text, ending = (choice["message"]["content"] or "").strip(), choice.get("finish_reason")
+            if text and ending not in ("content_filter", "abort", "error"):  # the last two are vLLM's
+                return job.id, text, ending == "length"
+            cause, kind = f"{'a partial' if text else 'an empty'} reply, ended by {ending}", NoDescription
+        except HTTPError as error:
+            cause = f"{error.code}: {' '.join(error.read(300).decode(errors='replace').split())}"
+            if (error.code < 500 and error.code not in (408, 409, 429)) or "insufficient_quota" in cause:
+                raise UserError(f"{args.server} refused the request for {job.where} ({cause}).") from None
+            wait = max(wait, seconds_to_wait(error.headers.get("Retry-After", "")))
         except Exception as error:  # refused, timed out, cut off, or not JSON
-            cause, response = first_line(error), getattr(error, "response", None)
-            if response is not None and 400 <= response.status_code < 500 and response.status_code not in (408, 429):
-                answer = " ".join(response.text.split())[:200]
-                raise UserError(f"{args.server} refused the request ({response.status_code}: {answer}).") from None
-    raise UserError(f"{args.server} failed {args.retries + 1} times on one frame ({cause}); run again to resume.")
+            cause = first_line(error)
+    raise kind(f"{args.server} failed {args.retries + 1} times on {job.where} ({cause}); run again to resume.")
 
 
-def describe(
-    jobs: Iterator[tuple[int, list[np.ndarray]]], args: Any, in_flight: int
-) -> Iterator[list[tuple[int, str]]]:
+def describe(jobs: Iterator, args: Any, in_flight: int) -> Iterator[list[tuple[int, str, bool]]]:
     """Yield replies as they arrive, and send a new request for each, so that a slow one holds up no other."""
     if not args.server.startswith(("http://", "https://")):
         raise UserError("--server takes a URL such as http://127.0.0.1:8000/v1.")
     done: SimpleQueue[Any] = SimpleQueue()
-    waiting = 0
+    errors: list[Exception] = []
+    waiting = answered = 0
     with ThreadPool(in_flight) as pool:  # its threads are daemons, so Ctrl-C need not wait for a stalled server
         while True:
-            for job in islice(jobs, in_flight - waiting):
-                pool.apply_async(lambda i, frames: (i, ask(frames[0], args)), job, {}, done.put, done.put)
-                waiting += 1
+            # A frame without a description stops no other, unless the server describes hardly any.
+            if all(isinstance(error, NoDescription) for error in errors) and len(errors) <= in_flight + answered:
+                for job in islice(jobs, in_flight - waiting):
+                    pool.apply_async(ask, (job, args), {}, done.put, done.put)
+                    waiting += 1
             if not waiting:
-                return
+                break
             results = [done.get()] + [done.get() for _ in range(done.qsize())]
-            waiting -= len(results)
-            yield [result for result in results if not isinstance(result, Exception)]
-            for error in (result for result in results if isinstance(result, Exception)):
-                raise error
+            errors += [result for result in results if isinstance(result, Exception)]
+            yield (replies := [result for result in results if not isinstance(result, Exception)])
+            waiting, answered = waiting - len(results), answered + len(replies)
+    if errors:
+        raise errors[0]

@@ -20,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
 
 from support import files
-from support.cli import Argv, UserError, command, parse, progress, say
+from support.cli import UserError, command, progress, say
 from support.datasets import DataOptions, Dataset
 from support.language import Tokenizer
 
@@ -61,8 +61,7 @@ def train(tokenizer: Tokenizer, sentences: list[str], steps: int) -> Any:
 
 
 @command
-def main(argv: Argv) -> None:
-    args = parse(Options, argv, __doc__)
+def main(args: Options) -> None:
     dataset, folder, partial = Dataset(args), Path(args.out, "lm"), Path(args.out, ".lm.partial")
     lang, clips = dataset.lang, [clip for clip in dataset.rows("train") if clip.text]
     if not (sentences := [clip.text for clip in clips]):

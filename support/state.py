@@ -9,7 +9,8 @@ import math
 import signal
 import time
 import zlib
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -21,25 +22,27 @@ from torch.optim import Optimizer
 from model import MMSLT, Config
 from support import checkpoint, files, ranks
 from support.checkpoint import Checkpoint
-from support.cli import LEADER, LoaderOptions, Stopped, UserError, differences, out_of_memory, progress, say
-from support.datasets import Clip, DataOptions
-from support.descriptions import Descriptions
+from support.cli import LEADER, Stopped, UserError, Workers, differences, out_of_memory, progress, say
+from support.datasets import DataOptions
 
 # What may change when a run resumes. The data, descriptions and language model are compared by content.
 FREE = {"out", "checkpoint", "workers", "precision", "chunk_frames", "save_minutes", "tensorboard", "skip_bad_clips"}
-FREE |= set(checkpoint.PATHS)
+FREE |= {"columns", *checkpoint.PATHS}
 PARENT = "stage 1's weights"
-PROGRESS = ("step", "history", "sums", "rates", "seconds")
+AFRESH = "choose another --out, or rename that folder to start again"
+PROGRESS = ("step", "history", "sums", "rates", "seconds")  # what a run resumes from, besides tensors
+FACTS = ("epoch", "best_score", "identity", "ancestors", "seen")
 
 
 @dataclass
-class RunOptions(Config, DataOptions, LoaderOptions):
+class RunOptions(Config, DataOptions):
     """The flags of both stages."""
 
     descriptions_from: Annotated[str | None, "folder of another run's descriptions, or of the authors' files"] = None
     seed: Annotated[int, "decides the initial weights, the order, the augmentation and the dropout", ">= 0"] = 0
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "auto: bf16 or fp16 on a GPU, else fp32"] = "auto"
     chunk_frames: Annotated[int | None, "frames in ψ_vis at a time (default at 224 px: GPU 256, CPU 64)", "> 0"] = None
+    workers: Workers = None
     save_minutes: Annotated[float, "save this often, besides after each epoch", ">= 0"] = 15
     tensorboard: Annotated[bool, "also log to OUT/STAGE/tensorboard"] = False
     stage: ClassVar[str]  # each stage declares these three
@@ -49,9 +52,10 @@ class RunOptions(Config, DataOptions, LoaderOptions):
 
 def stage_one(args: RunOptions, named: str | None) -> Checkpoint:
     """The checkpoint that stage 2 starts from. `args` inherits its settings."""
-    folder, own = Path(args.out, "pretrain"), Path(args.out, "finetune/last.safetensors")
+    folder = Path(args.out, "pretrain")
     path = Path(named or folder / "best.safetensors")
-    parent = Checkpoint.read(path, "finetune" if path.resolve() == own.resolve() else "pretrain")
+    is_own = path.resolve() == Path(args.out, "finetune/last.safetensors").resolve()  # which can stand in for it
+    parent = Checkpoint.read(path, "finetune" if is_own else "pretrain")
     done, due = len(files.read_log(folder)), parent.settings["epochs"]
     if not named and (folder / "log.jsonl").exists() and done < due:
         advice = f"finish it, or start from its best so far with --checkpoint {path}"
@@ -64,79 +68,68 @@ def digest(value: object) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 
-class State:
-    """Holds the folder OUT/STAGE for the length of a `with` block, and starts from what is saved there.
+@contextmanager
+def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any = None, **parts: Any) -> Iterator["State"]:
+    """Hold the folder OUT/STAGE, and start from what is saved there. `data` is from data.py's open_training_data.
 
     `parts` are saved and restored with the model: any optimisers, schedulers and scalers, each under its keyword.
     """
+    state, B, dtype = State(args, model, data, parent, parts), args.batch_size, ranks.autocast_type(args.precision)
+    with ExitStack() as stack:
+        if LEADER:
+            stack.enter_context(files.lock(state.folder))
+        state.resume()
+        origin = state.folder if state.step else parent.path if parent else "the initial weights"
+        say(f"{args.stage}: global batch {B} = {ranks.SIZE} x {B // ranks.SIZE} ({ranks.device().type}, {dtype}).")
+        say(f"Starting from {origin}, at step {state.step} of {(steps := state.steps_per_epoch * args.epochs)}.")
+        state.bar = stack.enter_context(progress(None, args.stage, initial=state.step, total=steps))
+        if args.tensorboard and LEADER:
+            from torch.utils.tensorboard import SummaryWriter
 
-    def __init__(
-        self,
-        args: RunOptions,
-        model: MMSLT,
-        data: tuple[list[Clip], list[Clip], Descriptions | None],
-        parent: Checkpoint | None = None,
-        **parts: Any,
-    ) -> None:
-        self.args, self.model, self.parent, self.parts = args, model, parent, parts
-        train, dev, descriptions = data
+            state.board = stack.enter_context(SummaryWriter(state.folder / "tensorboard", purge_step=state.step + 1))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, state.on_signal))
+        try:
+            yield state
+        except BaseException as error:
+            if state.in_dev_pass:  # whatever ended it, the epoch's training is kept
+                state.in_dev_pass = False
+                state.save("last")
+            if out_of_memory(error):
+                raise UserError("the device ran out of memory; run again with a smaller --chunk-frames.") from None
+            raise
+    ranks.broadcast(None)  # no rank goes on before the files are there
+    say(f"{args.stage} has finished. The best epoch is in {state.folder / 'best.safetensors'}.")
+
+
+class State:
+    bar: Any
+    board: Any = None
+
+    def __init__(self, args: RunOptions, model: MMSLT, data: tuple, parent: Checkpoint | None, parts: dict) -> None:
+        self.args, self.model, self.parts, (train, dev, descriptions) = args, model, parts, data
         self.folder, self.steps_per_epoch = Path(args.out, args.stage), len(train) // args.batch_size
+        self.parent = parent.info if parent else {"ancestors": []}
+        self.ancestors = self.parent["ancestors"][-1:]  # a checksum of each set of weights that led to these
         self.settings = {key: value for key, value in asdict(args).items() if key != "typed"}
-        self.identity = {key: value for key, value in self.settings.items() if key not in FREE}
-        self.identity["the data's checksum"] = digest([(clip.name, clip.text, clip.frames) for clip in train + dev])
-        self.identity["describe.py's settings"] = descriptions.settings if descriptions else None
-        self.ancestors = parent.info["ancestors"][-1:] if parent else []  # checksums of the weights that led to these
-        self.identity[PARENT] = self.ancestors[0] if parent else None
-        self.step, self.seconds, self.best_score = 0, 0.0, -math.inf
+        self.identity = {key: value for key, value in self.settings.items() if key not in FREE} | {
+            "the data's checksum": digest([(clip.name, clip.text, clip.frames) for clip in train + dev]),
+            "the checksum of the clips' pixels": digest([clip.stamp for clip in train + dev]),
+            "describe.py's settings": descriptions.settings if descriptions else None,
+            PARENT: self.ancestors[0] if parent else None,
+        }
+        self.seen = {"train": [], "dev": []} | self.parent.get("seen", {})  # the stamps of clips, for evaluate.py
+        for split, clips in (("train", train), ("dev", dev)):
+            self.seen[split] = sorted({*self.seen[split], *(clip.stamp for clip in clips)})
+        self.step, self.seconds, self.best_score, self.signal, self.in_dev_pass = 0, 0.0, -math.inf, 0, False
         self.history: list[dict[str, Any]] = []  # the log: a row for each finished epoch
         self.sums: dict[str, Any] = {}  # of the losses, in this epoch
         self.rates: dict[str, float] = {}  # each optimiser's, in the latest step
-        self.signal, self.in_dev_pass = 0, False
+        self.saved_at = self.stepped_at = time.monotonic()
 
     @property
     def epoch(self) -> int:
-        """How many epochs are finished."""
         return len(self.history)
-
-    def __enter__(self) -> "State":
-        args, steps, origin = self.args, self.steps_per_epoch * self.args.epochs, self.parent and self.parent.path
-        with ExitStack() as self.closing:
-            saved = {}
-            if LEADER:
-                self.closing.enter_context(files.lock(self.folder))
-                paths = [self.folder / f"{name}.safetensors" for name in ("best", "last")]
-                saved = {path.stem: Checkpoint.read(path, args.stage) for path in paths if path.exists()}
-            saved, self.history = ranks.broadcast((saved, files.read_log(self.folder)))
-            if saved or self.history:
-                self.resume(saved.get("best"), saved.get("last"))
-                origin = self.folder
-            B, device = args.batch_size, f"{ranks.device().type}, {ranks.autocast_type(args.precision)}"
-            say(f"{args.stage}: global batch {B} = {ranks.SIZE} x {B // ranks.SIZE} ({device}).")
-            say(f"Starting from {origin or 'the initial weights'}, at step {self.step} of {steps}.")
-            self.bar = self.closing.enter_context(progress(None, args.stage, initial=self.step, total=steps))
-            self.board = None
-            if args.tensorboard and LEADER:
-                from torch.utils.tensorboard import SummaryWriter
-
-                writer = SummaryWriter(self.folder / "tensorboard", purge_step=self.step + 1)
-                self.board = self.closing.enter_context(writer)
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self.closing.callback(signal.signal, number, signal.signal(number, self.on_signal))
-            self.closing = self.closing.pop_all()
-        self.in_dev_pass = self.step == (self.epoch + 1) * self.steps_per_epoch
-        self.saved_at = self.stepped_at = time.monotonic()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        in_dev_pass, self.in_dev_pass = self.in_dev_pass, False
-        with self.closing:
-            if error is None:
-                ranks.broadcast(None)  # no rank goes on before the files are there
-                say(f"{self.args.stage} has finished. The best epoch is in {self.folder / 'best.safetensors'}.")
-            elif in_dev_pass:  # whatever ended it, the epoch's training is kept
-                self.save("last")
-        if out_of_memory(error):
-            raise UserError("the device ran out of memory; run again with a smaller --chunk-frames.")
 
     def on_signal(self, number: int, frame: object = None) -> None:
         """Ctrl-C or SIGTERM. A step is left to finish. In the dev pass no weight is changing, so that stops at once."""
@@ -154,7 +147,7 @@ class State:
             if isinstance(part, Optimizer):
                 self.rates["lr" if name == "optimizer" else f"lr_{name}"] = float(part.param_groups[0]["lr"])
         # All ranks must act at the same step, so each acts if any has cause to.
-        due, stopping = ranks.maximum(now - self.saved_at >= 60 * self.args.save_minutes, self.signal)
+        stopping, due = max(ranks.collect([(self.signal, now - self.saved_at >= 60 * self.args.save_minutes)]))
         ends_epoch = self.step % self.steps_per_epoch == 0
         may_save = bool(due or stopping or ends_epoch)
         if may_save or self.step % 20 == 0 or not torch.cuda.is_available():  # to read a loss is to wait for the GPU
@@ -204,51 +197,45 @@ class State:
     def save(self, name: Literal["best", "last"], score: float | None = None) -> None:
         """`score` is that of these very weights, so there is none in the middle of an epoch."""
         if LEADER:
-            tensors, parts = checkpoint.trained(self.model), {}
-            self.ancestors.append(checkpoint.checksum(tensors, {}))
-            for key, part in self.parts.items() if name == "last" else ():
-                if isinstance(part, Optimizer):
-                    tensors |= checkpoint.optimizer_tensors(key, part, self.model)
-                    parts[key] = [float(group["lr"]) for group in part.param_groups]
-                else:
-                    parts[key] = part.state_dict()
-            info = {key: getattr(self, key) for key in (*PROGRESS, "identity", "ancestors", "best_score", "epoch")}
-            info |= {"stage": self.args.stage, "lm": self.model.lm.config.fingerprint, "score": score, "parts": parts}
-            checkpoint.write(self.folder / f"{name}.safetensors", tensors, self.settings, **info)
+            weights = checkpoint.trained(self.model)
+            self.ancestors.append(checkpoint.checksum(weights, {}))
+            tensors, parts = checkpoint.pack(self.parts if name == "last" else {}, self.model)
+            info = {key: getattr(self, key) for key in PROGRESS + FACTS} | {"score": score, "parts": parts}
+            info |= {"stage": self.args.stage, "lm": self.model.lm.config.fingerprint}
+            checkpoint.write(self.folder / f"{name}.safetensors", weights | tensors, self.settings, **info)
         self.saved_at = time.monotonic()
 
-    def resume(self, best: Checkpoint | None, last: Checkpoint | None) -> None:
-        elsewhere = f"choose another --out, or rename {self.folder} to start again"
-        for saved in filter(None, (best, last)):
-            if self.parent and saved.info["identity"].get(PARENT) in self.parent.info["ancestors"]:
-                self.identity[PARENT] = saved.info["identity"][PARENT]  # its own stage 1, which may have trained on
-            if changed := differences(saved.info["identity"], self.identity):
-                if changed.startswith(PARENT) and last:
-                    elsewhere += f", or go on as it began with --checkpoint {last.path}"
-                raise UserError(f"{self.folder} holds a run with other settings ({changed}); {elsewhere}.")
-            self.ancestors = list(dict.fromkeys(self.ancestors + saved.info["ancestors"]))
+    def read(self, name: str) -> Checkpoint | None:
+        """A checkpoint in the folder, if there is one. It must be of this run."""
+        path = self.folder / f"{name}.safetensors"
+        if not (saved := ranks.broadcast(Checkpoint.read(path, self.args.stage) if LEADER and path.exists() else None)):
+            return None
+        if saved.info["identity"].get(PARENT) in self.parent["ancestors"]:
+            self.identity[PARENT] = saved.info["identity"][PARENT]  # its own stage 1, which may have trained on
+        if changed := differences(saved.info["identity"], self.identity):
+            advice = f"go on as it began with --checkpoint {path}, " * changed.startswith(PARENT) + AFRESH
+            raise UserError(f"{self.folder} holds a run with other settings ({changed}); {advice}.")
+        self.ancestors = list(dict.fromkeys(self.ancestors + saved.info["ancestors"]))
+        return saved
+
+    def resume(self) -> None:
+        last, best, self.history = self.read("last"), self.read("best"), ranks.broadcast(files.read_log(self.folder))
         if best and best.info["score"] is not None:
             self.best_score = best.info["score"]
-        if not last:
-            if not best or self.epoch < self.args.epochs:
-                raise UserError(f"{self.folder} lacks the last.safetensors to go on from; put it back, {elsewhere}.")
-            best.load_into(self.model)
+        if last:
+            last.load_into(self.model, self.parts)
+            self.step, self.history, self.sums, self.rates, self.seconds = (last.info[key] for key in PROGRESS)
+            self.in_dev_pass = self.step == (self.epoch + 1) * self.steps_per_epoch
+            score, written = last.info["score"], best and best.info["epoch"] == self.epoch
+            if score is not None and score == last.info["best_score"] and not written:
+                self.best_score = score  # `last` is the best epoch, and `best` was deleted or not yet written
+                self.save("best", score)
+            elif self.history and not best:
+                advice = "copy last.safetensors to that name, to choose only among the epochs from there on"
+                raise UserError(f"{self.folder} lacks its best.safetensors; put it back, or {advice}.")
+            self.write_log()
+        elif best and self.epoch == self.args.epochs:  # a finished run needs no `last`
             self.step = self.history[-1]["step"]
-            return
-        last.load_into(self.model)
-        for key, part in self.parts.items():
-            if isinstance(part, Optimizer):
-                last.load_optimizer(key, part, self.model)
-            elif state := last.info["parts"].get(key):
-                part.load_state_dict(state)
-        self.step, self.history, self.sums, self.rates, self.seconds = (last.info[key] for key in PROGRESS)
-        score = last.info["score"]
-        if score is not None and score == last.info["best_score"] and not (best and best.info["epoch"] == self.epoch):
-            self.best_score = score  # `last` is the best epoch, and `best` was deleted or not yet written
-            self.save("best", score)
-        elif self.history and not best:
-            raise UserError(
-                f"{self.folder} lacks its best.safetensors; put it back, or copy last.safetensors to that name "
-                "to choose only among the epochs from there on."
-            )
-        self.write_log()
+        elif best or self.history:
+            raise UserError(f"{self.folder} lacks the last.safetensors to go on from; put it back, {AFRESH}.")
+        self.stepped_at = time.monotonic()

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from support.cli import UserError
@@ -9,68 +11,59 @@ from support.files import read_text
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
+Columns = dict[str, str]  # a role, such as "video", and the name of its column
+Row = dict[str, str]  # a role and its cell. "where" is the file and the row's number.
 
 
-def column_names(cells: list[str]) -> list[str]:
-    return ["_".join(cell.lower().split()) for cell in cells]
+def column_name(cell: str) -> str:
+    return "_".join(cell.lower().split())
 
 
-def find_header(lines: list[str], columns: tuple[str, ...]) -> tuple[int, str, list[str]] | None:
-    """The first line that names all the columns: its index, its separator and its cells."""
+def find_header(lines: list[str], choices: Sequence[Columns], optional: Collection[str]) -> tuple | None:
+    """The first line that has the columns of one of the choices: its index, separator and names, and that choice."""
     for index, line in enumerate(lines[:HEADER_WITHIN]):
         for separator in SEPARATORS:
             cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
-            names = column_names(cells)
-            if set(columns) <= set(names):
-                return index, separator, names
+            names = list(map(column_name, cells))
+            for columns in choices:
+                if all(name in names or role in optional for role, name in columns.items()):
+                    return index, separator, names, {role: name for role, name in columns.items() if name in names}
     return None
 
 
-def read_table(path: Path, *columns: str) -> list[tuple[str, list[str]]]:
-    """For each row, where it is ("train.csv row 7") and its cells under `columns`. Every cell stays text."""
+def read_table(path: Path, choices: Sequence[Columns], optional: Collection[str] = ()) -> list[Row]:
+    """Every cell stays text. A role in `optional` may have no column, and is then in no row."""
     lines = io.StringIO(read_text(path)).readlines()
-    if not (found := find_header(lines, columns)):
-        raise UserError(f"{path} needs a header row with the columns {' and '.join(columns)}, saved as UTF-8.")
-    start, separator, header = found
-    if twice := [column for column in columns if header.count(column) > 1]:
+    if not (found := find_header(lines, choices, optional)):
+        wanted = " and ".join(name for role, name in choices[0].items() if role not in optional)
+        first = next((line for line in lines if re.search(f"[{SEPARATORS}]", line)), "".join(lines[:1]))
+        has = ", ".join(re.split(f"[{SEPARATORS}]", first.strip()[:300])) or "none"
+        raise UserError(f"{path} needs the columns {wanted}, and has {has}; name them with --columns video=A,text=B.")
+    start, separator, header, columns = found
+    if twice := [name for name in columns.values() if header.count(name) > 1]:
         raise UserError(f"{path} has two columns called {twice[0]}; rename one.")
-    width = max(index for index, name in enumerate(header) if name) + 1
-    reader = csv.reader(lines[start + 1 :], delimiter=separator, skipinitialspace=True)
-    rows, line = [], start + 1
+    at = {role: header.index(name) for role, name in columns.items()}
+    width = 1 + max(index for index, name in enumerate(header) if name)
+    # Only the strict reader refuses a stray quote. It would refuse a space after a quoted cell too.
+    body = re.sub(f'(?m)((?:"[^"]*")+)(?: +(?=[{separator}]|$))?', r"\1", "".join(lines[start + 1 :]))
+    reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True, strict=True)
+    rows, line, short, long = [], start + 2, "", ""
     try:
         for cells in reader:
-            where, raw = f"{path.name} row {line + 1}", "".join(lines[line : start + 1 + reader.line_num])
-            line = start + 1 + reader.line_num
-            if not quoted_whole(raw, cells):
-                raise UserError(f'{where}: a quote (") does not enclose its cell; quote the cell and double the quote.')
-            cells = [cell.strip() for cell in cells] + [""] * width
+            where, line, cells = f"{path.name} row {line}", start + 2 + reader.line_num, list(map(str.strip, cells))
+            if not any(cells) or list(map(column_name, cells[:width])) == header[:width]:
+                continue
             if any(cells[width:]):
                 raise UserError(f"{where} has more cells than the header; put quotes around text with {separator!r}.")
-            if any(cells) and column_names(cells[:width]) != header[:width]:
-                rows.append((where, [cells[header.index(column)] for column in columns]))
-    except csv.Error as error:
-        raise UserError(
-            f'{path.name} row {line + 1} cannot be read ({error}); look for an unclosed quote (").'
-        ) from None
+            if len(cells) <= max(at.values()):
+                raise UserError(f"{where} has fewer cells than the header; each row needs them all, on one line.")
+            # Where rows leave cells out, a full row may be a short one with a comma in its sentence.
+            short = short or (where if len(cells) < width else "")
+            long = long or (where if separator in ",;" and any(cells[at.get("text", width) + 1 :]) else "")
+            if short and long:
+                cause = f"a {separator!r} may have cut the sentence in {long}, as {short} has too few cells"
+                raise UserError(f"{cause}; fill each row, and put quotes around such text.")
+            rows.append({role: cells[index] for role, index in at.items()} | {"where": where})
+    except csv.Error:
+        raise UserError(f'{path.name} row {line}: a quote (") is stray; double it, and quote its cell.') from None
     return rows
-
-
-def quoted_whole(raw: str, cells: list[str]) -> bool:
-    """Whether each cell stands in the row as it is, or in quotes with its own quotes doubled.
-
-    A stray quote fails this. The csv module would drop it, or swallow the rows after it, without a word.
-    """
-    if '"' not in raw:
-        return True
-    for cell in cells:
-        raw = raw.lstrip(" ")
-        written = '"' + cell.rstrip().replace('"', '""') if raw.startswith('"') else cell
-        if not raw.startswith(written):
-            return False
-        rest = raw[len(written) :]
-        if raw.startswith('"'):
-            if not rest.lstrip().startswith('"'):
-                return False
-            rest = rest.lstrip()[1:].lstrip(" ")
-        raw = rest[1:]  # past the separator
-    return True

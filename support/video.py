@@ -1,13 +1,17 @@
-"""Clips as people record them: a video file or a folder of frames in, upright RGB frames out."""
+"""Clips as people record them: a video file, part of one or a folder of frames in, RGB frames as a player shows out."""
 
+import hashlib
 import io
+import math
 import os
 import re
 import struct
-import zlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +21,69 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from support.cli import UserError, first_line
+from support.files import Cache
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
-CONTAINERS = "mov,matroska,avi"  # FFmpeg's names, which cover mp4 and webm. A playlist could open other files or URLs.
+VIDEOS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".gif")
+CONTAINERS = "mov,matroska,avi,gif"  # FFmpeg's names for those. A playlist could open other files or URLs.
 MAX_PIXELS = 8192 * 8192
+ROUNDING = 0.001  # of a time in a table, or in a webm file
+
+
+@dataclass(eq=False)
+class Clip:
+    name: str
+    path: Path
+    text: str = ""
+    split: str = ""
+    where: str = ""  # the file and row that list it
+    span: tuple[float, float] | None = None  # the seconds at which it starts and ends, if it is part of a recording
+    fps: float | None = None  # `open` measures a video's. Frames have none, unless they are told it.
+    frames: int = 0  # T: what the annotation says, if anything, until `open` counts them
+    times: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of each frame
+    pixels: np.ndarray | None = None  # uint8 (T, height, width, 3), for a clip that is in no file
+    stamp: int = 0  # see `content_stamp`
+    problem: str = ""
+
+    def checked(self, cache: Cache | None = None, decode: bool = False) -> "Clip":
+        """Find its frames, or else its problem. Damage inside a file shows only if they are decoded."""
+        try:
+            if not len(self.times):
+                self.open(cache or Cache())
+            for _ in read_frames(self) if decode else ():
+                pass
+        except (UserError, OSError) as error:
+            self.frames, self.problem = 0, f"{self.where}: {first_line(error)}".removeprefix(": ")
+        return self
+
+    def open(self, cache: Cache) -> None:
+        start, end = self.span or (-math.inf, math.inf)
+        if self.pixels is not None or self.path.is_dir():
+            if self.span and not self.fps:
+                raise UserError(f"{self.path} is a folder of frames, so its start and end need --fps.")
+            times = np.arange(len(frame_names(self.path) if self.pixels is None else self.pixels)) / (self.fps or 1)
+        elif not self.path.is_file():
+            raise UserError(f"{self.path} is missing.")
+        else:
+            times = np.frombuffer(cache.get([self.path], self.span, lambda: timestamps(self).tobytes()))
+            gaps = np.diff(times)
+            self.fps = round(1 / gaps[gaps <= 1.5 * np.median(gaps)].mean(), 3) if gaps.all() and len(gaps) else None
+        self.times = times[(times >= start - ROUNDING) & (times < end - ROUNDING)]
+        # A caption's end is often rounded up, so it may lie a frame past that of the video.
+        if self.span and (not len(self.times) or math.inf > end > times[-1] + 2 / (self.fps or 25) + ROUNDING):
+            raise UserError(f"{start:g} to {end:g} s is not within {self.path}.")
+        if not len(self.times):
+            raise UserError(f"{self.path} is empty.")
+        if len(self.times) < self.frames:
+            raise UserError(f"{self.path} has {len(self.times)} of its {self.frames} frames.")
+        self.frames = len(self.times)
+
+    def at_rate(self, fps: float | None) -> list[int]:
+        """The frame that is on screen at each tick of that rate. All of them, if either rate is unknown."""
+        if not (fps and self.fps):
+            return list(range(self.frames))
+        ticks = self.times[0] + np.arange(max(1, round((np.ptp(self.times) + 1 / self.fps) * fps))) / fps
+        return (np.searchsorted(self.times, ticks + 0.49 / max(fps, self.fps)) - 1).tolist()  # allowing for jitter
 
 
 def frame_names(folder: Path) -> list[str]:
@@ -38,7 +101,7 @@ def frame_files(folder: Path) -> list[str]:
     """In the order 1, 2, 10."""
 
     def in_order(number: str) -> list[str]:
-        return sorted(names, key=lambda name: ([Decimal(n) for n in re.findall(number, name)], name))
+        return sorted(names, key=lambda name: (list(map(Decimal, re.findall(number, name))), name))
 
     names = frame_names(folder)
     names = in_order(r"[0-9]+")
@@ -47,73 +110,103 @@ def frame_files(folder: Path) -> list[str]:
     return [os.path.join(folder, name) for name in names]
 
 
-def cut_short(path: Path) -> bool:
-    """Whether a video ends before its container says it should. FFmpeg would just read fewer frames."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        head = file.read(256)
-        if head.startswith(b"RIFF"):  # AVI
-            return size < 8 + int.from_bytes(head[4:8], "little") < 2**32
-        if head.startswith(b"\x1a\x45\xdf\xa3"):  # WebM: a Segment, whose length is all ones in a live recording
-            at = head.find(b"\x18\x53\x80\x67") + 4
-            width = 9 - head[at].bit_length()
-            unknown = (1 << 7 * width) - 1
-            length = int.from_bytes(head[at : at + width]) & unknown
-            return length != unknown and size < at + width + length
-        at = 0
-        while at + 8 <= size:  # MP4 and MOV: a row of boxes, each a length and a type
-            file.seek(at)
-            box = file.read(16)
-            length = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4])
-            if length < 8 or not box[4:8].isalpha():
-                break
-            at += length
-        return at > size
+@contextmanager
+def open_video(clip: Clip, **options: str) -> Iterator[tuple[Any, Any]]:
+    """The container, at a key frame before the clip's start, and the stream that is the video and no cover picture."""
+    options["format_whitelist"] = CONTAINERS
+    try:
+        with av.open(clip.path, container_options=options) as container:
+            streams = [s for s in container.streams.video if s.disposition.attached_pic not in s.disposition]
+            if len(streams) > 1:
+                with av.open(clip.path, container_options=options) as again:
+                    counts = Counter(packet.stream_index for packet in islice(again.demux(), 500) if packet.size)
+                streams.sort(key=lambda stream: counts[stream.index] < 2)
+            if not streams or not streams[0].time_base or not streams[0].cctx:
+                raise UserError(f"{clip.path} holds no video, or is truncated.")
+            if clip.span and clip.span[0] > 1:  # a second early, because frames are not stored in the order shown
+                container.seek((container.start_time or 0) + int((clip.span[0] - 1) * av.time_base))
+            yield container, streams[0]
+    except (av.FFmpegError, EOFError):
+        raise UserError(f"{clip.path} is damaged, truncated, or not an mp4, mov, webm, mkv, avi or gif.") from None
+
+
+def seconds(pts: Any, container: Any, stream: Any) -> Any:
+    """Timestamps as a player shows them."""
+    return pts * float(stream.time_base) - (container.start_time or 0) / av.time_base
+
+
+def decode(clip: Clip) -> Iterator[tuple[float, Any]]:
+    """A video's frames with their times, from a little before the clip's start."""
+    with open_video(clip) as (container, stream):
+        stream.cctx.options = {"max_pixels": str(MAX_PIXELS), "err_detect": "explode"}
+        stream.cctx.thread_count, before = 1, -math.inf
+        for frame in container.decode(stream):
+            time = seconds(frame.best_effort_timestamp or 0, container, stream)
+            if frame.is_corrupt:
+                raise UserError(f"{clip.path} is damaged at {time:.2f} s.")
+            if clip.span and time <= before:
+                raise UserError(f"{clip.path} has no true timestamps to cut it by; convert it to mp4.")
+            if stream.sample_aspect_ratio and stream.sample_aspect_ratio != 1:  # television's pixels are not square
+                frame = frame.reformat(round(frame.width * float(stream.sample_aspect_ratio)), format="rgb24")
+            yield (before := time), frame
 
 
 @contextmanager
-def open_video(path: Path, **options: str) -> Iterator[Any]:
+def ffmpeg_warnings() -> Iterator[list]:
+    """Only for a while, because PyAV's logging can deadlock other code's decoding threads."""
+    av.logging.set_level(av.logging.WARNING)
+    av.logging.set_skip_repeated(False)
     try:
-        options["format_whitelist"] = CONTAINERS
-        with av.open(path, container_options=options) as container:
-            if cut_short(path):
-                raise UserError(f"{path} is truncated; copy or download it again.")
-            if not container.streams.video:
-                raise UserError(f"{path} holds no video.")
-            yield container
-    except (av.FFmpegError, EOFError):
-        raise UserError(f"{path} is damaged, truncated, or not an mp4, mov, webm, mkv or avi video.") from None
+        with av.logging.Capture() as log:
+            yield log
+    finally:
+        av.logging.set_level(None)
 
 
-def count_frames(path: Path) -> int:
-    """A clip's length, without decoding it."""
-    if path.is_dir():
-        count = len(frame_names(path))
-    elif not path.is_file():
-        raise UserError(f"{path} is missing.")
-    elif not path.stat().st_size:
-        count = 0
-    else:
-        with open_video(path, codec_whitelist="none") as container:  # no trial decoding: ten times quicker to open
-            stream = container.streams.video[0]
-            indexed = "mp4" in container.format.name and 0 < len(stream.index_entries) <= stream.frames
-            packets = stream.index_entries if indexed else container.demux(stream)
-            count = sum(packet.size > 0 and not packet.is_discard for packet in packets)  # a trimmed video hides some
-    if not count:
-        raise UserError(f"{path} is empty.")
-    return count
+def timestamps(clip: Clip) -> np.ndarray:
+    """The rising times of a video's frames, from before the clip's start to after its end."""
+    (start, end), listed = clip.span or (-math.inf, math.inf), []
+    # With no codec allowed there is no trial decoding, and opening is ten times quicker.
+    with ffmpeg_warnings() as log, open_video(clip, codec_whitelist="none") as (container, stream):
+        for packet in (packet for packet in container.demux(stream) if packet.size):
+            time = math.nan if packet.pts is None else seconds(packet.pts, container, stream)
+            listed.append((time, packet.is_keyframe, packet.is_discard))  # a trimmed video discards some
+            if seconds(packet.dts or 0, container, stream) > end + 1:
+                break
+        # FFmpeg tells of a truncated file in its log, for AVI by a duration below the header's, and for GIF not at all.
+        kind, told = container.format.name, "ended prematurely|partial file|Packet corrupt|reached eof"
+        short = (stream.duration or 0) < stream.frames if kind == "avi" else stream.frames and not (listed or clip.span)
+        if short or re.search(told, str(log)) or (kind == "gif" and b"\0;" not in clip.path.read_bytes()[-8:]):
+            raise UserError(f"{clip.path} is truncated; copy or download it again.")
+    times = np.sort([time for time, _, discarded in listed if not (discarded or time < start - 1)])
+    first_key, gaps = next((time for time, is_key, _ in listed if is_key), math.inf), np.diff(times)
+    if len(gaps) and times[0] >= first_key and gaps.min() > np.median(gaps) / 2:
+        return times
+    # Some of the packets may be no frames: hidden ones, or ones whose key frame was cut off. Only decoding tells.
+    return np.sort([time for time, _ in islice(decode(clip), len(listed))])
 
 
-def stamp(path: Path) -> int:
-    """A quick checksum of a few parts of a clip. It follows the content, so copying a data set keeps it."""
-    files = sorted(frame_names(path)) if path.is_dir() else [""]
-    value = 0
-    for name in dict.fromkeys([files[0], files[len(files) // 2], files[-1]]):
-        with open(path / name, "rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(size // 2)
-            value = zlib.crc32(size.to_bytes(8) + file.read(4096), value)
-    return value
+def upright(frame: Any) -> np.ndarray:
+    """A decoded frame, turned and mirrored as its display matrix says: (x, y) is shown at (a x + c y, b x + d y)."""
+    pixels, matrix = frame.to_ndarray(format="rgb24"), frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5] if matrix else (1, 0, 0, 0, 1)
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+
+
+def content_stamp(clip: Clip, cache: Cache) -> int:
+    """A checksum of every byte of a clip's files, and of which part the clip is. Copying and renaming keep it."""
+    files = frame_files(clip.path) if clip.path.is_dir() else [str(clip.path)]
+
+    def checksums() -> Iterator[bytes]:
+        for name in files:
+            with open(name, "rb") as file:
+                yield hashlib.file_digest(file, "sha256").digest()
+
+    whole = cache.get(files, "content", lambda: hashlib.sha256(b"".join(checksums())).digest())
+    part = (round(1000 * clip.times[0]) if clip.span else 0, clip.frames)
+    return int.from_bytes(hashlib.sha256(whole + repr(part).encode()).digest()[:8], signed=True)
 
 
 def read_image(path: str) -> np.ndarray:
@@ -136,23 +229,20 @@ def read_image(path: str) -> np.ndarray:
         raise UserError(f"{path} cannot be read as a picture{cause}.") from None
 
 
-def read_frames(path: Path, count: int, indices: Sequence[int] | None = None) -> Iterator[np.ndarray]:
-    """Yield uint8 (height, width, 3) frames, one at a time: those at the rising `indices`, or all `count` of them."""
-    wanted = set(range(count) if indices is None else indices)
-    if path.is_dir():
-        files = frame_files(path)
-        yield from (read_image(file) for t, file in enumerate(files) if t in wanted)
-        found = len(files)
+def read_frames(clip: Clip, indices: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+    """Yield uint8 (height, width, 3) frames, one at a time: all, or those at `indices`, which rise and may repeat."""
+    indices = range(clip.frames) if indices is None else indices
+    if clip.pixels is not None:
+        yield from (np.array(clip.pixels[t]) for t in indices)
+    elif clip.path.is_dir():
+        if len(files := frame_files(clip.path)[round(clip.times[0] * (clip.fps or 1)) :]) < clip.frames:
+            raise UserError(f"{clip.path} has lost frames since it was opened.")
+        yield from (read_image(files[t]) for t in indices)
     else:
-        with open_video(path) as container:
-            stream, found = container.streams.video[0], 0
-            stream.codec_context.options = {"max_pixels": str(MAX_PIXELS), "err_detect": "explode"}
-            stream.codec_context.thread_count = 1
-            for frame in container.decode(stream):
-                if frame.is_corrupt:
-                    raise UserError(f"{path} is damaged at frame {found + 1}.")
-                if found in wanted:
-                    yield np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90)))
-                found += 1
-    if found != count:
-        raise UserError(f"{path} is damaged or truncated: {found} of its {count} frames can be read.")
+        frames, frame = (x for time, x in decode(clip) if not clip.span or time >= clip.times[0]), None
+        for before, t in pairwise([-1, *indices]):
+            for _ in range(t - before):
+                frame = next(frames, frame)  # if the last packets were no frames, a player holds the one before
+            if frame is None:
+                raise UserError(f"{clip.path} has no frame that can be decoded.")
+            yield upright(frame)

@@ -20,16 +20,13 @@ def default_workers() -> int:
     return min(16, max(1, cores // ranks.LOCAL_SIZE - 1)) if torch.cuda.is_available() else 0
 
 
-def in_workers(read: Callable[[Any], Iterable], items: Sequence, workers: int) -> Iterator[tuple[int, Any]]:
-    """Yield (i, x) for each x in read(items[i]). The workers take turns, so with one x an item, the order is kept."""
-    workers = min(workers, len(items)) if len(items) > 1 else 0
-    pin = torch.cuda.is_available()
-    for result in DataLoader(
-        Work(read, items), None, num_workers=workers, pin_memory=pin, worker_init_fn=ignore_signals
-    ):
-        if isinstance(result, str):
-            raise UserError(result)
-        yield result
+def in_workers(read: Callable[[Any], Iterable], items: Sequence, workers: int) -> Iterable[tuple[int, Any]]:
+    """(i, x) for each x in read(items[i]). The workers take turns, so with one x an item, the order is kept.
+
+    If reading fails, x is the message. Raised in a worker, it would reach the user wrapped in a traceback.
+    """
+    workers, pin = min(workers, len(items)) if len(items) > 1 else 0, torch.cuda.is_available()
+    return DataLoader(Work(read, items), None, num_workers=workers, pin_memory=pin, worker_init_fn=ignore_signals)
 
 
 class Work(IterableDataset):
@@ -38,11 +35,11 @@ class Work(IterableDataset):
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
-        try:
-            for i in range(worker.id if worker else 0, len(self.items), worker.num_workers if worker else 1):
+        for i in range(worker.id if worker else 0, len(self.items), worker.num_workers if worker else 1):
+            try:
                 yield from ((i, shared(x) if worker else x) for x in self.read(self.items[i]))
-        except (UserError, OSError) as error:
-            yield str(error)  # raised here, it would reach the user wrapped in the worker's traceback
+            except (UserError, OSError) as error:
+                yield i, str(error)
 
 
 def shared(parts: tuple) -> tuple:
@@ -50,9 +47,7 @@ def shared(parts: tuple) -> tuple:
     try:
         return tuple(part.share_memory_() if isinstance(part, torch.Tensor) else part for part in parts)
     except RuntimeError:
-        raise UserError(
-            "shared memory is full; enlarge /dev/shm (Docker: --shm-size 8g), or use --workers 0."
-        ) from None
+        raise UserError("shared memory is full; enlarge /dev/shm, or use --workers 0.") from None
 
 
 def ignore_signals(worker: int) -> None:

@@ -2,20 +2,23 @@
 
 import os
 import shutil
-import subprocess
-import sys
+import tempfile
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 import torch
 import transformers as hf
+from jobs import ROOT
 
 from benchmarks import synthetic
 from support import standin
 from support.checkpoint import Checkpoint
+from support.datasets import DataOptions, Dataset
+from support.descriptions import Store
+from support.files import Cache
+from support.video import Clip
 
-ROOT = Path(__file__).resolve().parent.parent
 SHARED = Path(os.environ.get("MMSLT_TEST_DATA", ROOT.parent / "shared"))
 needs_shared = pytest.mark.skipif(not (SHARED / "data").is_dir(), reason=f"the real test data is not in {SHARED}")
 CPU = torch.device("cpu")
@@ -84,17 +87,6 @@ def refusal(script, *flags):
     return message
 
 
-def command_line(script, *flags, ranks=1):
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node", ranks]
-    return [str(word) for word in [sys.executable, *(launcher if ranks > 1 else []), ROOT / script, *flags]]
-
-
-def launch(script, *flags, ranks=1, check=True):
-    done = subprocess.run(command_line(script, *flags, ranks=ranks), capture_output=True, text=True, timeout=400)
-    assert not (check and done.returncode), done.stderr
-    return done
-
-
 def saved(out, stage, name="best"):
     return Checkpoint.read(Path(out, stage, f"{name}.safetensors"), stage)
 
@@ -124,3 +116,24 @@ def edited(script, *edits):
         text = text.replace(old, new)
     exec(text, vars(module := ModuleType(script.__name__)))
     return module
+
+
+def open_clips(paths, **fields):
+    clips = [Clip(str(path), Path(path), **fields) for path in paths]
+    for clip in clips:
+        clip.open(Cache())
+    return clips
+
+
+def clips_of(data, split="train", **options):
+    with tempfile.TemporaryDirectory() as out:
+        return Dataset(DataOptions(data=str(data), out=out, **options)).clips(split)
+
+
+def store_of(folder, clip):
+    (store := Store(folder)).check([clip])
+    return store
+
+
+def texts_of(folder, clip):
+    return store_of(folder, clip).texts(clip)

@@ -4,43 +4,35 @@ python tests/kills.py [--kills 30] [--ranks 2] [--seed 0]
 """
 
 import argparse
-import os
 import random
 import sqlite3
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from pathlib import Path
-
-import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from helpers import command_line, describe_flags, differing, finetune_flags, pretrain_flags, saved, write_inputs  # noqa: E402
+from helpers import describe_flags, differing, finetune_flags, pretrain_flags, saved, write_inputs  # noqa: E402
+from jobs import Job  # noqa: E402
 
 from support.files import read_log  # noqa: E402
 
 
-def attempt(line, kill_after=None, rng=None):
+def attempt(line, kill_after=None, rng=None, **options):
     """Run a command, and perhaps SIGKILL it some seconds into its work. Returns its seconds, or None if killed."""
-    process = subprocess.Popen(line, stderr=subprocess.PIPE, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    log = b""
-    while not (b"Starting from" in log or b"describing" in log) and (more := process.stderr.read1()):
-        log += more
-    started = time.monotonic()
-    try:
-        log += process.communicate(timeout=kill_after)[1]
-    except subprocess.TimeoutExpired:
-        ranks = psutil.Process(process.pid).children() if "torch.distributed.run" in line else []
-        everything = [*ranks, psutil.Process(process.pid)]
-        for victim in [rng.choice(ranks)] if ranks and rng.random() < 0.5 else everything:  # one rank, or the whole job
-            with suppress(psutil.NoSuchProcess):
-                victim.kill()
-        process.communicate(timeout=120)  # returns once every rank has ended
-        return None if process.returncode else time.monotonic() - started
-    assert process.returncode == 0, log.decode()
+    with Job(*line, CUDA_VISIBLE_DEVICES="", **options) as job:
+        job.wait("Starting from", "describing")
+        started = time.monotonic()
+        if not job.wait(seconds=kill_after or 900):
+            everything = job.everything()
+            ranks = everything[:-1] if job.real else everything
+            job.kill([rng.choice(ranks)] if len(ranks) > 1 and rng.random() < 0.5 else everything)  # a rank, or all
+            assert job.wait(seconds=120)
+            return None if any(job.codes()) else time.monotonic() - started
+        assert not any(job.codes()), job.stderr
     return time.monotonic() - started
 
 
@@ -55,9 +47,9 @@ def result(out, stage):
     return dev, saved(out, stage).info["score"]
 
 
-def survive(inputs, folder, kills, ranks, seed, epochs, stages=("describe", "pretrain", "finetune")):
+def survive(inputs, folder, kills, ranks, seed, epochs, stages=("describe", "pretrain", "finetune"), real=True):
     """Returns how many kills hit a running stage."""
-    rng, hits = random.Random(seed), 0
+    rng, hits, run = random.Random(seed), 0, partial(attempt, ranks=ranks, real=real)
     for stage in stages:
         lines = []
         for out in (folder / "calm", folder / "killed"):
@@ -71,14 +63,14 @@ def survive(inputs, folder, kills, ranks, seed, epochs, stages=("describe", "pre
                 ],
                 "finetune": [*finetune_flags(out), *training],
             }
-            lines.append(command_line(f"{stage}.py", *flags[stage], ranks=ranks))
-        seconds, each = attempt(lines[0]), kills // len(stages)
+            lines.append([f"{stage}.py", *flags[stage]])
+        seconds, each = run(lines[0]), kills // len(stages)
         for _ in range(each):
-            hits += attempt(lines[1], rng.uniform(0, 1.3 * seconds / (each + 1)), rng) is None
-        attempt(lines[1])
+            hits += run(lines[1], rng.uniform(0, 1.3 * seconds / (each + 1)), rng) is None
+        run(lines[1])
         assert result(folder / "calm", stage) == result(folder / "killed", stage)
         for name in ("best", "last") if stage != "describe" else ():
-            assert not differing(*(saved(folder / run, stage, name).tensors for run in ("calm", "killed")))
+            assert not differing(*(saved(folder / out, stage, name).tensors for out in ("calm", "killed")))
         print(f"{stage}: identical after {hits} kills so far")
     return hits
 

@@ -9,8 +9,10 @@ from collections import defaultdict
 
 import pytest
 import torch
-from helpers import CPU, LENGTHS, SHARED, call, launch, needs_shared, pretrain_flags, refusal, saved
+from helpers import CPU, LENGTHS, SHARED, call, clips_of, needs_shared, pretrain_flags, refusal, saved, texts_of
+from jobs import launch
 
+import describe
 import evaluate
 import pretrain
 import translate
@@ -19,7 +21,6 @@ from finetune import translation_loss
 from model import Config, average
 from support import authors
 from support.checkpoint import Checkpoint
-from support.datasets import DataOptions, Dataset
 
 
 @needs_shared
@@ -30,7 +31,7 @@ def test_our_network_is_theirs(tmp_path):
     model, tokenizer = Checkpoint.read(tmp_path / "best_checkpoint.pth", "finetune").network(
         CPU, lm=str(tmp_path / "lm"), lang="de"
     )
-    clips = Dataset(DataOptions(data=str(tmp_path / "data"))).clips("test")
+    clips = clips_of(tmp_path / "data", "test")
     for size in (1, 3):
         translations, found = (
             iter(translate.Translator(model, tokenizer, 12, batch_size=size).translate_clips(clips)),
@@ -124,7 +125,7 @@ def test_their_descriptions_train_stage_1(inputs, tmp_path):
                     "bert_feat": torch.full((T - missing, 768), 2.0),
                 }
             torch.save(clips, tmp_path / f"phoenix_SLdescriptions.{split}")
-        authors.read_field.cache_clear()
+        authors.read_descriptions.cache_clear()
 
     flags = [*pretrain_flags(inputs, tmp_path), "--descriptions-from", tmp_path]
     write(missing=1)
@@ -132,6 +133,39 @@ def test_their_descriptions_train_stage_1(inputs, tmp_path):
     write()
     call(pretrain, *flags, "--batch-size", 8)
     assert saved(tmp_path, "pretrain", "last").info["history"][0]["loss_dm"] == pytest.approx(768 * 2.0**2, 0.05)
+
+
+@pytest.mark.parametrize("with_features", [False, True])
+def test_their_texts_are_embedded_in_either_form(inputs, tmp_path, with_features):
+    for split in ("train", "dev"):
+        clips = defaultdict(list)
+        for n, T in enumerate(LENGTHS[split]):
+            texts = [f"w{n} w{t // 2}" for t in range(T)]
+            clips[f"{split}{n}"] = {"texts": texts, "bert_feat": torch.zeros(T, 768)} if with_features else texts
+        torch.save(clips, tmp_path / f"phoenix_SLdescriptions.{split}")
+    flags = pretrain_flags(inputs, tmp_path / "run")
+    if not with_features:
+        assert f"describe.py --texts-from {tmp_path}," in refusal(pretrain, *flags, "--descriptions-from", tmp_path)
+    call(
+        describe,
+        "--texts-from",
+        tmp_path,
+        "--data",
+        inputs / "data",
+        "--out",
+        tmp_path / "run",
+        "--encoder",
+        inputs / "bert",
+    )
+    assert texts_of(tmp_path / "run", clips_of(inputs / "data", "train")[2]) == [
+        "w2 w0",
+        "w2 w0",
+        "w2 w1",
+        "w2 w1",
+        "w2 w2",
+    ]
+    call(pretrain, *flags)
+    assert saved(tmp_path / "run", "pretrain").settings["description_width"] == 24
 
 
 def test_their_files_cannot_run_code(inputs, tmp_path):

@@ -3,14 +3,14 @@
 import json
 
 import pytest
-from helpers import launch
+from jobs import launch
 
 from benchmarks import run, synthetic
 from benchmarks.measure import Bench
 
 
 def test_the_command_prints_a_ratio():
-    found = json.loads(launch("benchmarks/run.py", "--tiny", "--json", "--only", "load").stdout)["load"]
+    found = json.loads(launch("benchmarks/run.py", "--tiny", "--json", "--only", "load", real=True).stdout)["load"]
     assert found["ratio"] == pytest.approx(found["ours"] / found["baseline"])
 
 

@@ -1,20 +1,18 @@
 """The documented commands, as subprocesses, on one rank and on two."""
 
 import json
-import os
-import socket
 import subprocess
 import sys
 from itertools import islice
 
 import pytest
 import torch
-from helpers import ROOT, call, command_line, describe_flags, finetune_flags, launch, pretrain_flags
+from helpers import ROOT, call, describe_flags, finetune_flags, pretrain_flags
+from jobs import Job, launch
 
 import describe
 import evaluate
-from support.descriptions import connect
-from support.files import read_log
+from support.files import connect, read_log
 
 
 def assert_same_first_step(a, b):
@@ -45,7 +43,7 @@ def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
         connect(inputs / "descriptions/descriptions.sqlite") as b,
     ):
         assert a.execute("SELECT * FROM frames").fetchall() == b.execute("SELECT * FROM frames").fetchall()
-    assert "global batch 4 = 2 x 2" in launch("pretrain.py", *pretrain_flags(inputs, run), ranks=2).stderr
+    assert "global batch 4 = 2 x 2" in launch("pretrain.py", *pretrain_flags(inputs, run), ranks=2, real=True).stderr
     launch("finetune.py", *finetune_flags(run), "--small-vocab", ranks=2)
 
     flags = ["--out", run, "--json", "--max-new-tokens", 8]
@@ -66,32 +64,16 @@ def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
 
 
 def test_when_one_machine_fails_the_other_stops(inputs, out):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        group = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free.getsockname()[1]),
-            "WORLD_SIZE": "2",
-            "OMP_NUM_THREADS": "1",
-        }
-    line = command_line("pretrain.py", *pretrain_flags(inputs, out), "--epochs", 500)
-    jobs = [
-        subprocess.Popen(line, env=os.environ | group | {"RANK": rank}, stderr=subprocess.PIPE, text=True)
-        for rank in "01"
-    ]
-    try:
-        next(text for text in jobs[0].stderr if "epoch 1:" in text)
-        jobs[1].kill()
-        log = jobs[0].communicate(timeout=60)[1]
-    finally:
-        for job in jobs:
-            job.kill()
-    assert jobs[0].returncode == 1 and "another rank has stopped" in log and "Traceback" not in log
+    with Job("pretrain.py", *pretrain_flags(inputs, out), "--epochs", 500, ranks=2) as job:
+        job.wait("epoch 1:")
+        job.processes[1].kill()
+        assert job.wait(seconds=60)
+    assert job.codes()[0] == 1 and "another rank has stopped" in job.stderr and "Traceback" not in job.stderr
 
 
 def test_an_error_is_one_line_and_a_non_zero_exit(tmp_path):
-    done = launch("finetune.py", "--out", tmp_path, check=False)
-    assert done.returncode == 1 and not done.stdout and len(done.stderr.splitlines()) == 1
+    done = launch("finetune.py", "--out", tmp_path, check=False, real=True)
+    assert done.codes() == [1] and not done.stdout and len(done.stderr.splitlines()) == 1
 
 
 def test_scoring_files_does_not_wait_for_pytorch():

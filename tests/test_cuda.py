@@ -1,10 +1,13 @@
 import json
+from functools import partial
 
 import pytest
 import torch
-from helpers import describe_flags, finetune_flags, launch, pretrain_flags
+from helpers import describe_flags, finetune_flags, pretrain_flags
+from jobs import launch
 from test_commands import assert_same_first_step
 
+launch = partial(launch, real=True)
 GPUS = torch.cuda.device_count()
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a CUDA GPU")
 

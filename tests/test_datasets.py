@@ -4,9 +4,14 @@ import pickle
 import shutil
 
 import pytest
-from helpers import SHARED, call, needs_shared, refusal
+from helpers import SHARED, call, describe_flags, finetune_flags, needs_shared, pretrain_flags, refusal
 
 import data
+import describe
+import evaluate
+import finetune
+import pretrain
+import translate
 from benchmarks import synthetic
 from support.cli import UserError
 from support.datasets import SPLITS, DataOptions, Dataset
@@ -20,6 +25,11 @@ def put(path, text):
 def clip(path, T=2):
     path.parent.mkdir(parents=True, exist_ok=True)
     synthetic.write_clip(path, T, 16, 16, "mp4" if path.suffix == ".mp4" else "png", 0)
+
+
+@pytest.fixture(autouse=True)
+def somewhere_else(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("runs"))  # for the default --out
 
 
 def opened(folder, **options):
@@ -72,7 +82,7 @@ def test_how2sign(tmp_path, capsys):
     dataset = opened(tmp_path)
     assert (dataset.lang, listed(dataset, "dev")) == ("en", [("-a_1-front", 2, 'Say "hi".'), ("-a_1-side", 2, "NA")])
     assert "Leaving out 1 of 3 dev clips" in capsys.readouterr().err
-    with pytest.raises(UserError, match="row 4: .*gone.mp4 is missing"):
+    with pytest.raises(UserError, match="row 4: .*gone is missing"):
         dataset.clips("test", scored=True)
 
 
@@ -168,3 +178,99 @@ def test_a_named_data_set_keeps_its_language_over_a_checkpoints(tmp_path):
     put(tmp_path / "how2sign_realigned_val.csv", "")
     assert opened(tmp_path, lang="de", typed={"data"}).lang == "en"
     assert opened(tmp_path, lang="de", typed={"data", "lang"}).lang == "de"
+
+
+def listing(capsys, *flags):
+    call(data, *flags, "--list")
+    return [line.split("\t") for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    "separator, times",
+    [(",", "0 0.8 0.8 2.4"), (";", "0 0,8 0,8 2,4"), ("\t", "00:00:00,000 00:00:00,800 00:00.8 0:00:02.400")],
+)
+def test_start_and_end_select_the_frames(tmp_path, capsys, separator, times):
+    clip(tmp_path / "a.mp4", 60)
+    a, b, c, d = times.split()
+    rows = [("video", "Start", "End", "text"), ("a.mp4", a, b, "x"), ("a", c, d, "y"), ("a.mp4", "-1", "-1", "z")]
+    put(tmp_path / "test.csv", "\n".join(map(separator.join, rows)))
+    assert [row[1:3] for row in listing(capsys, "--data", tmp_path)] == [
+        ["a.mp4@0-0.8", "20"],
+        ["a@0.8-2.4", "40"],
+        ["a.mp4", "60"],
+    ]
+
+
+@pytest.mark.parametrize(
+    "row, cause",
+    [
+        ("a.mp4,2,3,x", "row 3: 2 to 3 s is not within"),
+        ("a.mp4,0,2s,x", "row 3: the end '2s' is neither"),
+        ("a.mp4,-2,1,x", "row 3: the start '-2' is neither"),
+        ("frames,0,1,x", "need --fps"),
+    ],
+)
+def test_a_bad_range_is_refused_by_row(tmp_path, row, cause):
+    clip(tmp_path / "a.mp4", 60), clip(tmp_path / "frames")
+    put(tmp_path / "test.csv", f"video,start,end,text\na.mp4,0,1,x\n{row}\n")
+    assert cause in refusal(data, "--data", tmp_path)
+
+
+def test_one_table_with_other_columns_through_every_command(inputs, tmp_path, capsys):
+    clip(tmp_path / "videos/talk.mp4", 50)
+    splits = ["train"] * 4 + ["valid", "Val", "test"]
+    rows = [f"v{n}\ttalk\t{n / 5}\t{(n + 1) / 5}\train {'in ' * n}the north\t{s}" for n, s in enumerate(splits)]
+    put(tmp_path / "all.tsv", "\n".join(["vid\tyid\tstart\tend\traw-text\tsplit", *rows]))
+    source, out = ["--data", tmp_path / "all.tsv", "--frames", tmp_path / "videos"], tmp_path / "run"
+    assert "has vid, yid, start, end, raw-text, split; name them with --columns" in refusal(data, *source)
+    assert "needs the columns yid and raw-text and begin" in refusal(
+        data, *source, "--columns", "video=yid,text=raw-text,start=begin"
+    )
+    source += ["--columns", "video=yid,text=raw-text"]
+    assert [(row[0], row[2]) for row in listing(capsys, *source)] == [
+        (s, "5") for s in ["train"] * 4 + ["dev", "dev", "test"]
+    ]
+    call(describe, *describe_flags(inputs, out), *source)
+    assert "35 new descriptions" in capsys.readouterr().err
+    call(pretrain, *pretrain_flags(inputs, out), *source)
+    call(finetune, *finetune_flags(out))  # from here on, the checkpoint has the columns
+    call(evaluate, "--out", out, "--max-new-tokens", 8)
+    assert "seen" not in capsys.readouterr().out  # other parts of the same video are other clips
+    call(translate, *source[1:4], "--out", out, "--max-new-tokens", 8, "--split", "test")
+    assert capsys.readouterr().out == (out / "eval/test.txt").read_text()
+    call(evaluate, "--hyp", out / "eval/test.txt", "--ref", source[1], *source[4:], "--split", "test")
+    assert "1 sentences" in capsys.readouterr().out
+
+
+def test_an_id_finds_its_file_unless_there_are_two(tmp_path):
+    for name in ("one.v2.mp4", "two.mp4"):
+        clip(tmp_path / name)
+    for name in ("one.v2.json", "two.MOV"):
+        shutil.copy(tmp_path / "two.mp4", tmp_path / name)
+    put(tmp_path / "test.csv", "uid,text\none.v2,x\ntwo,y\n")
+    one, two = opened(tmp_path, columns="video=uid").checked("test")
+    assert (one.path.name, one.problem) == (
+        "one.v2.mp4",
+        "",
+    ) and "row 3: two could be two.MOV or two.mp4" in two.problem
+
+
+def test_how2sign_as_its_download_script_leaves_it(tmp_path, capsys):
+    top, header = tmp_path / "How2Sign", "VIDEO_NAME\tSENTENCE_NAME\tSTART_REALIGNED\tEND_REALIGNED\tSENTENCE\n"
+    for split in ("train", "val"):
+        table = f"{header}-{split}\t-{split}_0\t0.2\t0.6\tHi.\nabsent\t{split}_1\t7\t9\tBye.\n"
+        put(top / f"sentence_level/{split}/text/en/raw_text/re_aligned/how2sign_realigned_{split}.csv", table)
+        clip(top / f"video_level/{split}/rgb_front/raw_videos/-{split}.mp4", 20)
+        for name in (f"-{split}_0", f"{split}_1"):
+            clip(top / f"sentence_level/{split}/rgb_front/raw_videos/{name}.mp4", 3)
+    assert listed(opened(tmp_path), "dev") == [("-val_0", 10, "Hi."), ("val_1", 3, "Bye.")]
+    assert "1 of 2 clips are cut from the whole videos" in capsys.readouterr().err
+    assert [T for _, T, _ in listed(opened(top, frames=str(top / "sentence_level")), "train")] == [3, 3]
+    assert "0 of 2 clips are cut" in capsys.readouterr().err
+
+
+def test_uni_signs_labels(tmp_path):
+    labels = {"S1": {"name": "S1", "gloss": [], "text": "你好", "video_path": "S1.mp4"}}
+    (tmp_path / "labels.dev").write_bytes(gzip.compress(pickle.dumps(labels)))
+    clip(tmp_path / "sentence-crop/S1.mp4", 3)
+    assert listed(opened(tmp_path), "dev") == [("S1", 3, "你好")]

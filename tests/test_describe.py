@@ -4,18 +4,13 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import CPU, call, describe_flags, refusal
+from helpers import CPU, call, clips_of, describe_flags, refusal, store_of, texts_of
 
 import describe
 from benchmarks import synthetic
 from support import descriptions, files
 from support.cli import UserError
-from support.datasets import DataOptions, Dataset
 from support.descriptions import Store
-
-
-def clips_of(data, split="train"):
-    return Dataset(DataOptions(data=str(data))).clips(split)
 
 
 @pytest.fixture
@@ -30,15 +25,15 @@ def test_batched_descriptions_equal_one_at_a_time_ones(inputs):
     mllm = describe.MLLM(describe.Options(mllm=str(inputs / "mllm"), prompt="w1 w2", max_new_tokens=8), CPU)
     assert isinstance(mllm.model, hf.LlavaOnevisionForConditionalGeneration)
     shapes = [(32, 32), (64, 64), (30, 70), (60, 20)]  # so that the prompts differ in length, and are padded
-    jobs = [(i, [synthetic.picture(np.random.default_rng(i), *shape)]) for i, shape in enumerate(shapes)]
+    jobs = [describe.Job(i, [synthetic.picture(np.random.default_rng(i), *shape)]) for i, shape in enumerate(shapes)]
     together = mllm(jobs)
     assert together == [mllm([job])[0] for job in jobs]
-    assert len({text for _, text in together}) == 4 and all(0 < len(text.split()) <= 8 for _, text in together)
+    assert len({text for _, text, _ in together}) == 4 and all(0 < len(text.split()) <= 8 for _, text, _ in together)
 
 
 @torch.no_grad()
 def test_the_store_keeps_the_text_and_its_cls_feature(inputs):
-    store, clip = Store(inputs / "descriptions"), clips_of(inputs / "data")[1]
+    store = store_of(inputs / "descriptions", clip := clips_of(inputs / "data")[1])
     tokenizer, bert = hf.AutoTokenizer.from_pretrained(inputs / "bert"), hf.AutoModel.from_pretrained(inputs / "bert")
     expected = [bert(**tokenizer(text, return_tensors="pt")).last_hidden_state[0, 0] for text in store.texts(clip)]
     assert len(expected) == clip.frames and len(set(store.texts(clip))) > 1
@@ -57,8 +52,8 @@ def test_batches_fill_across_clips_and_equal_frames_are_described_once(inputs, t
 def test_every_nth_frame_gives_the_others_their_nearest(inputs, tmp_path):
     call(describe, *describe_flags(inputs, tmp_path), "--every", 4)
     clip = clips_of(inputs / "data")[6]
-    each = Store(inputs).texts(clip)
-    assert Store(tmp_path).texts(clip) == [each[0]] * 3 + [each[4]] * 4 + [each[8]] * 5
+    each = texts_of(inputs, clip)
+    assert texts_of(tmp_path, clip) == [each[0]] * 3 + [each[4]] * 4 + [each[8]] * 5
 
 
 def test_an_interruption_loses_only_the_batch_in_flight(inputs, tmp_path, batches, monkeypatch):
@@ -70,7 +65,7 @@ def test_an_interruption_loses_only_the_batch_in_flight(inputs, tmp_path, batche
         Store(tmp_path).check(clips_of(inputs / "data"))
     call(describe, *flags)
     assert batches == [50, 50, 5]
-    assert all(Store(tmp_path).texts(clip) == Store(inputs).texts(clip) for clip in clips_of(inputs / "data"))
+    assert all(texts_of(tmp_path, clip) == texts_of(inputs, clip) for clip in clips_of(inputs / "data"))
 
 
 @pytest.mark.parametrize("change", ["--prompt 2", "--mllm other", "--every 2", "--pooling mean", "--frame-size 20"])
@@ -95,17 +90,17 @@ def test_a_busy_damaged_or_newer_store_is_refused(inputs, out, monkeypatch):
 
 
 def test_each_prompt_reaches_the_mllm(inputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(describe.MLLM, "__call__", lambda mllm, jobs: [(i, mllm.text) for i, _ in jobs])
+    monkeypatch.setattr(describe.MLLM, "__call__", lambda mllm, jobs: [(job.id, mllm.text, False) for job in jobs])
     for key, text in [*describe.PROMPTS.items(), ("Which hand is up?", "Which hand is up?")]:
         call(describe, *describe_flags(inputs, tmp_path), "--prompt", key, "--every", 99)
-        assert Store(tmp_path).texts(clips_of(inputs / "data")[0])[0] == f"user <image> {text} assistant"
+        assert texts_of(tmp_path, clips_of(inputs / "data")[0])[0] == f"user <image> {text} assistant"
         shutil.rmtree(tmp_path / "descriptions")
     assert "1 to 6" in refusal(describe, *describe_flags(inputs, tmp_path), "--prompt", 7)
 
 
 def test_one_description_a_clip_from_a_video(inputs, tmp_path, batches):
     call(describe, *describe_flags(inputs, tmp_path), "--video-frames", 4)
-    texts = [Store(tmp_path).texts(clip) for clip in clips_of(inputs / "data")]
+    texts = [texts_of(tmp_path, clip) for clip in clips_of(inputs / "data")]
     assert batches == [14] and all(len(set(each)) == 1 for each in texts) and len({each[0] for each in texts}) > 1
 
 
@@ -130,14 +125,14 @@ def test_stored_texts_are_embedded_anew_without_the_mllm(inputs, tmp_path, batch
         "mean",
     )
     clip, model = clips_of(inputs / "data")[0], hf.AutoModel.from_pretrained(folder)
-    assert not batches and Store(tmp_path).texts(clip) == Store(inputs).texts(clip)
-    tokens = hf.AutoTokenizer.from_pretrained(folder)(Store(inputs).texts(clip)[0], return_tensors="pt")
+    assert not batches and texts_of(tmp_path, clip) == texts_of(inputs, clip)
+    tokens = hf.AutoTokenizer.from_pretrained(folder)(texts_of(inputs, clip)[0], return_tensors="pt")
     expected = (model.encoder if encoder == "lm" else model)(**tokens).last_hidden_state[0].mean(0)
-    torch.testing.assert_close(torch.from_numpy(Store(tmp_path).features(clip)[0]), expected)
+    torch.testing.assert_close(torch.from_numpy(store_of(tmp_path, clip).features(clip)[0]), expected)
 
 
 def test_a_batch_that_does_not_fit_is_halved(inputs, tmp_path, monkeypatch):
-    tried, generate = [], describe.MLLM.generate
+    tried, generate = [], describe.MLLM.__call__
 
     def small_gpu(mllm, jobs):
         tried.append(len(jobs))
@@ -145,16 +140,18 @@ def test_a_batch_that_does_not_fit_is_halved(inputs, tmp_path, monkeypatch):
             raise torch.OutOfMemoryError
         return generate(mllm, jobs)
 
-    monkeypatch.setattr(describe.MLLM, "generate", small_gpu)
+    monkeypatch.setattr(describe.MLLM, "__call__", small_gpu)
     call(describe, *describe_flags(inputs, tmp_path), "--batch-size", 40)
     assert tried == [40, 20, 20, 20, 20, 25, 12, 13]
-    assert all(Store(tmp_path).texts(clip) == Store(inputs).texts(clip) for clip in clips_of(inputs / "data"))
+    assert all(texts_of(tmp_path, clip) == texts_of(inputs, clip) for clip in clips_of(inputs / "data"))
 
 
 def test_csl_daily_frames_are_resized_to_256(inputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(describe.MLLM, "__call__", lambda mllm, jobs: [(i, str(frames[0].shape)) for i, frames in jobs])
+    monkeypatch.setattr(
+        describe.MLLM, "__call__", lambda mllm, jobs: [(job.id, str(job.frames[0].shape), False) for job in jobs]
+    )
     synthetic.write_clip(tmp_path / "csl/S1", 1, 512, 512, "jpg", 0)
     (tmp_path / "csl/split_1.txt").write_text("name|split\nS1|train\nS1|dev\nS1|test\n")
     (tmp_path / "csl/video_map.txt").write_text("name|length|char\nS1|1|好\n", "utf-8")
     call(describe, *describe_flags(inputs, tmp_path), "--data", tmp_path / "csl")
-    assert Store(tmp_path).texts(clips_of(tmp_path / "csl")[0]) == ["(256, 256, 3)"]
+    assert texts_of(tmp_path, clips_of(tmp_path / "csl")[0]) == ["(256, 256, 3)"]

@@ -11,13 +11,15 @@ from contextlib import closing
 
 import pytest
 import torch
-from helpers import ROOT, call, describe_flags, finetune_flags, pretrain_flags, saved
+from helpers import ROOT, call, clips_of, describe_flags, finetune_flags, pretrain_flags, refusal, saved, texts_of
+from PIL import Image
 
 import describe
 import evaluate
 import finetune
 import pretrain
 from benchmarks import synthetic
+from support import video
 from support.files import read_log
 
 RELEASE = "caa5d6f"
@@ -113,3 +115,18 @@ def test_its_store_keeps_every_description(inputs, old, tmp_path, capsys):
     shutil.copytree(old / "descriptions", tmp_path / "descriptions")
     call(describe, *flags(inputs, old, tmp_path)[describe])
     assert "with 0 new descriptions" in capsys.readouterr().err and rows(tmp_path) == rows(old) != []
+
+
+def test_a_frame_replaced_since_the_release_described_it_is_noticed(inputs, old, tmp_path, capsys):
+    shutil.copytree(old / "descriptions", tmp_path / "descriptions")
+    data = shutil.copytree(old / "data", tmp_path / "data")
+    Image.new("RGB", (36, 40)).save(data / "train6/images0003.png")  # its stamp looked at frames 1, 7 and 12
+    assert "train6 has changed" in refusal(pretrain, *flags(inputs, tmp_path, tmp_path)[pretrain])
+    call(describe, *flags(inputs, tmp_path, tmp_path)[describe])
+    assert "with 1 new descriptions" in capsys.readouterr().err
+
+
+def test_a_video_keeps_its_descriptions_under_another_ffmpeg(old, monkeypatch):
+    clip = clips_of(old / "data")[4]
+    monkeypatch.setattr(video, "upright", lambda frame: frame.to_ndarray(format="rgb24") ^ 1)
+    assert clip.name == "video.mp4" and len(texts_of(old, clip)) == 7

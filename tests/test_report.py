@@ -4,13 +4,11 @@ import re
 import shutil
 
 import numpy as np
-from helpers import call, refusal
+from helpers import call, clips_of, refusal, texts_of
 from PIL import Image
-from test_describe import clips_of
 
 import evaluate
 from benchmarks import synthetic
-from support.descriptions import Store
 from support.report import marked
 
 
@@ -37,7 +35,7 @@ def test_the_page_is_complete_self_contained_and_escaped(inputs, trained, out):
     assert "<script" not in page and "<img onerror" not in page and html.escape(hostile) in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="(.*?)"', page))
     assert page.count("<polyline") == 5 and page.count("<td ") == 3 * 3 + 2 * 2
-    assert Store(out).texts(clips_of(inputs / "data", "test")[0])[0] in page
+    assert texts_of(out, clips_of(inputs / "data", "test")[0])[0] in page
     assert all(part in page for part in ["Best", "Typical", "Worst", "augmentation", f"{found['rouge_l']:.2f}"])
 
 

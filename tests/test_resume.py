@@ -4,16 +4,17 @@ import errno
 import os
 import shutil
 import signal
-import subprocess
+import time
 
 import pytest
 import torch
-from helpers import call, command_line, differing, finetune_flags, pretrain_flags, refusal, saved
+from helpers import call, differing, finetune_flags, fork, pretrain_flags, refusal, saved
+from jobs import Job
 from kills import survive
 
 import finetune
 import pretrain
-from support import checkpoint, files
+from support import files
 from support.files import read_log
 from support.state import State
 
@@ -36,11 +37,11 @@ def crash(run):
 
 
 def test_sigkill_changes_nothing(inputs, out):
-    assert survive(inputs, out, kills=3, ranks=1, seed=1, epochs=2) >= 2
+    assert survive(inputs, out, kills=3, ranks=1, seed=1, epochs=2, real=False) >= 2
 
 
 def test_sigkill_changes_nothing_on_two_ranks(inputs, out):
-    assert survive(inputs, out, kills=1, ranks=2, seed=2, epochs=3, stages=["pretrain"]) == 1
+    assert survive(inputs, out, kills=1, ranks=2, seed=2, epochs=3, stages=["pretrain"], real=False) == 1
 
 
 @pytest.mark.parametrize("number, step", [(signal.SIGTERM, 1), (signal.SIGINT, 3), (signal.SIGTERM, 2)])
@@ -60,20 +61,43 @@ def test_a_signal_saves_and_stops(inputs, trained, out, monkeypatch, number, ste
     ]
 
 
-def test_ctrl_c_reaches_the_workers_too_and_a_second_job_is_refused(inputs, out):
-    flags = [*pretrain_flags(inputs, out), "--epochs", 500, "--workers", 2]
-    job = subprocess.Popen(
-        command_line("pretrain.py", *flags), stderr=subprocess.PIPE, text=True, start_new_session=True
+@pytest.mark.parametrize("ranks, real", [(1, False), (2, False), (2, True)])
+def test_a_signal_to_ranks_and_workers_is_saved_in_time_and_a_second_job_refused(inputs, out, ranks, real):
+    """Slurm signals every process of a job. torchrun passes a signal on, and kills its ranks 30 seconds later."""
+    flags = [*pretrain_flags(inputs, out), "--epochs", 500, "--batch-size", 2, "--image-size", 64, "--workers", 2]
+    with Job("pretrain.py", *flags, ranks=ranks, real=real) as job:
+        job.wait("Starting from")
+        while len(job.everything()) < 3 * ranks + real and None in job.codes():  # until the workers run
+            time.sleep(0.01)
+        time.sleep(0.1)
+        job.kill(job.everything()[-1:] if real else job.everything(), signal.SIGTERM if ranks > 1 else signal.SIGINT)
+        assert job.wait(seconds=29)
+    assert job.codes() == ([1] if real else [143] * 2 if ranks > 1 else [130])
+    assert "Stopped" in job.stderr and ("SignalException" in job.stderr if real else "Traceback" not in job.stderr)
+    assert saved(out, "pretrain", "last").info["step"] >= 1
+    if ranks == 1:
+        with Job("pretrain.py", *flags) as job:
+            job.wait("Starting from")
+            assert "another job is writing" in refusal(pretrain, *flags)
+
+
+def test_a_signal_in_the_dev_pass_on_two_ranks_keeps_the_epoch(trained, out):
+    """The first rank has the signal while it waits for the second, whose share of the pass would take minutes."""
+    slow = "        import sys, time\n        time.sleep(ranks.RANK and sys.stderr.write('waiting\\n') * 30)\n"
+    source = fork(out / "fork", ("translate.py", "        results: dict[Clip", slow + "        results: dict[Clip"))
+    flags = [*finetune_flags(out), "--checkpoint", trained / "pretrain/best.safetensors", "--workers", 2]
+    with Job(source / "finetune.py", *flags, ranks=2) as job:
+        job.wait("waiting")
+        time.sleep(1)
+        job.kill(job.everything(), signal.SIGTERM)
+        assert job.wait(seconds=29)
+    stopped = saved(out, "finetune", "last")
+    assert job.codes() == [143, 143] and (stopped.info["step"], stopped.info["epoch"]) == (2, 0), job.stderr
+    call(finetune, *flags)
+    assert (
+        not differing(stopped.tensors, saved(out, "finetune", "last").tensors)
+        and read_log(out / "finetune")[0]["lr"] < 1e-3
     )
-    try:
-        next(line for line in job.stderr if "epoch 1:" in line)
-        assert "another job is writing" in refusal(pretrain, *flags)
-        os.killpg(job.pid, signal.SIGINT)
-        log = job.communicate(timeout=60)[1]
-    finally:
-        job.kill()
-    assert job.returncode == 130 and "Stopped" in log and "Traceback" not in log
-    assert saved(out, "pretrain", "last").info["step"] >= 2
 
 
 def test_saves_come_by_time(inputs, out, monkeypatch):
@@ -122,12 +146,3 @@ def test_a_write_is_whole_or_not_at_all(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         files.write(tmp_path / "file", "new")
     assert (tmp_path / "file").read_text() == "old"
-
-
-def test_stage_2_notices_that_stage_1_was_redone(trained, out):
-    shutil.copytree(trained / "finetune", out / "finetune")
-    first = saved(trained, "pretrain")
-    first.tensors["log_tau"] += 1
-    info = {key: first.info[key] for key in ("stage", "identity", "lm", "parts")} | {"ancestors": [1]}
-    checkpoint.write(out / "pretrain/best.safetensors", first.tensors, first.settings, **info)
-    assert "stage 1's weights" in refusal(finetune, *finetune_flags(out), "--epochs", 2)

@@ -31,7 +31,7 @@ def scored(capsys, *flags):
 @given(st.lists(st.tuples(WORDS, WORDS.filter(bool)), min_size=1, max_size=6))
 def test_bleu_is_sacrebleus_corpus_bleu(pairs):
     hypotheses, references = ([" ".join(words) for words in side] for side in zip(*pairs, strict=True))
-    ours = score(hypotheses, references, "en")
+    ours = score(hypotheses, references)
     for n in (1, 2, 3, 4):
         assert ours[f"bleu{n}"] == pytest.approx(BLEU(max_ngram_order=n).corpus_score(hypotheses, [references]).score)
 
@@ -42,11 +42,27 @@ def test_rouge_l_against_trying_every_subsequence(hyp, ref):
     assert rouge_l(hyp, ref) == pytest.approx(2.44 * common / (1.44 * len(ref) + len(hyp)))
 
 
-def test_chinese_is_scored_by_character_after_nfkc(flags):
-    for lang in ("zh", "zh_CN", "ZH-tw", "zho_Hans"):
-        assert score(["你好,世 界!"], ["你好，世界！"], lang) == pytest.approx(dict.fromkeys(evaluate.METRICS, 100))
-    assert score(["我爱他们"], ["我爱你们"], "zh")["bleu1"] == pytest.approx(75)
-    assert "--lang zh" in refusal(evaluate, *flags("你好\n", "你好\n", "de"))
+@pytest.mark.parametrize(
+    "hyp, ref, matching",
+    [
+        ("我爱他们", "我爱你们", 3),
+        ("ฝนตก", "ฝนตง", 3),
+        ("あめです", "ゆきです", 2),
+        ("ຝນຕກ", "ຝນຕງ", 3),
+        ("កខគឃ", "កខគង", 3),
+        ("ကခဂဃ", "ကခဂင", 3),
+    ],
+)
+def test_a_script_without_spaces_is_scored_by_character_whatever_the_language(flags, capsys, hyp, ref, matching):
+    found = scored(capsys, *flags(hyp, ref, "xx"))
+    assert (found["bleu1"], found["rouge_l"]) == pytest.approx((25 * matching, 25 * matching))
+    assert "tok:char" in found["signature"]
+
+
+def test_both_sides_are_normalised_and_spaced_scripts_go_by_word():
+    assert score(["你好,世 界!"], ["你好，世界！"]) == pytest.approx(dict.fromkeys(evaluate.METRICS, 100))
+    assert score(["비가 온다"], ["비가 왔다"])["bleu1"] == pytest.approx(50)
+    assert score(["we say 你好 there"], ["we say 你们 there"])["bleu1"] == pytest.approx(75)
 
 
 @pytest.mark.parametrize(
@@ -82,9 +98,9 @@ def test_files_that_do_not_match_are_refused(flags, hyp, ref, cause):
 
 
 def test_the_period_convention():
-    expected = score(["a b x ."], ["a b c ."], "de")
+    expected = score(["a b x ."], ["a b c ."])
     for hypothesis in ("a b x", "a b x ."):
-        found = results([hypothesis], ["a b c"], "de", True, None)
+        found = results([hypothesis], ["a b c"], None, evaluate.Options(period=True))
         assert expected.items() <= found.items() and '" ."' in found["convention"]
 
 
@@ -111,3 +127,66 @@ def test_signjoeys_published_scores(capsys):
     )
     found = scored(capsys, "--hyp", hyp, "--ref", ref, "--lang", "de", "--period", "--json")
     assert [round(found[key], 2) for key in evaluate.METRICS] == [47.68, 34.81, 27.09, 22.14, 47.75]
+    found = scored(capsys, "--hyp", hyp, "--ref", ref, "--period", "--tokenize", "none", "--json")
+    assert [round(found[key], 2) for key in evaluate.METRICS] == [47.64, 34.81, 27.12, 22.17, 47.75]  # its own log
+
+
+HYP = ["the train is early today", "we drive to the shop", "take a coat"]
+REF = ["the bus is late again today", "we will walk to the station", "please take an umbrella with you"]
+
+
+@pytest.mark.parametrize(
+    "line, seen",
+    [
+        ("sample: clip_00{n}.mp4, prediction: {text}", "a label, such as 'sample:'"),
+        ("Ground Truth: {text}", "a label"),
+        ("[pred] {text}", "a label"),
+        ("clip{n}\thyp={text}", "a label"),
+        ('<seg id="{n}">{text}</seg>', "markup"),
+        ("{text} </s>", "markup"),
+        ('{{"id": {n}, "text": "{text}"}}', "JSON"),
+        ('  "clip{n}": "{text}",', "JSON"),
+        ("['{text}']", "JSON"),
+        ("{n}. {text}", "an id"),
+        ("{n} {text}", "an id"),
+        ("{n},{text}", "an id"),
+        ("clip00{n} {text}", "an id"),
+        ("S00{n}_P0_T0 {text}", "an id"),
+        ("a{n}.mp4,{text}", "an id"),
+        ("de_DE {text}", "an id"),
+        ("{text} (utt-{n})", "an id"),
+        ("H-{n}\t-0.31\t{text}", "a further column"),
+    ],
+)
+def test_what_is_not_words_is_refused_and_named(flags, line, seen):
+    hyp, ref = ("".join(line.format(n=n, text=text) + "\n" for n, text in enumerate(side, 1)) for side in (HYP, REF))
+    assert seen in refusal(evaluate, *flags(hyp, ref)) and seen in refusal(evaluate, *flags(hyp, "\n".join(REF)))
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["and now the forecast for tomorrow: ", "well, ", "20 degrees, ", "at 10:30 ", "<unk> ", '"yes", ', "1.5 m "],
+)
+def test_sentences_that_begin_alike_are_scored_as_they_are(flags, capsys, start):
+    hyp, ref = ([start + text for text in side] for side in (HYP, REF))
+    assert score(hyp, ref).items() <= scored(capsys, *flags("\n".join(hyp), "\n".join(ref))).items()
+
+
+def test_a_table_is_the_way_out_and_a_sentence_is_no_header(flags, capsys):
+    table = "video,text\na,Warning: the floor is wet\n"
+    assert "columns video and text" in refusal(evaluate, *flags(*["Warning: the floor is wet"] * 2))
+    assert scored(capsys, *flags(table, table))["bleu4"] == pytest.approx(100)
+    prose = "\n".join(["you can add sound, video, text, or a picture", "a, b, c, d", *REF])
+    assert scored(capsys, *flags(prose, prose))["sentences"] == 5
+
+
+def test_the_tokenizer_is_sacrebleus_and_shows_in_the_signature(flags, capsys):
+    found = scored(capsys, *flags("rain, then snow", "rain , then snow"), "--tokenize", "none")
+    assert "tok:none" in found["signature"] and found["bleu1"] < 50
+    assert "--tokenize takes" in refusal(evaluate, *flags("a", "a"), "--tokenize", "moses")
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 5])
+def test_a_handful_of_sentences_gives_no_small_p(n):
+    found = results(["a b c d"] * n, ["a b c d"] * n, ["w x y z"] * n, evaluate.Options())["comparison"]
+    assert [found[key]["p"] for key in evaluate.METRICS] == pytest.approx([2 / 2**n] * 5, abs=0.03)  # the sign test's

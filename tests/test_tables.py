@@ -17,7 +17,10 @@ def read(tmp_path_factory):
 
     def read(content):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, "video", "text")
+        return [
+            (row["where"], [row["video"], row["text"]])
+            for row in read_table(path, [{"video": "video", "text": "text"}])
+        ]
 
     return read
 
@@ -58,6 +61,9 @@ def test_rows_are_numbered_as_in_the_file(read):
         ("", "columns video and text"),
         ("video,text,Text\na,b,c\n", "two columns called text"),
         ("video,text\na,well, yes\n", "row 2 has more cells"),
+        ("video,text,signer\na,Hello, how are you?\nb,Fine.\n", "may have cut the sentence in train.csv row 2"),
+        ("video,text,signer\na,Fine.\nb,Hello, how are you?\n", "may have cut the sentence in train.csv row 3"),
+        ("video\ttext\na\tA sentence that\nwas wrapped.\n", "row 3 has fewer cells"),
         ('video,text\na,"open\nb,fine\n', "row 2: a quote"),
         ('video,text\na,fine\nb,"Hi" she said\n', "row 3: a quote"),
     ],
@@ -65,3 +71,8 @@ def test_rows_are_numbered_as_in_the_file(read):
 def test_what_is_ambiguous_is_refused(read, content, cause):
     with pytest.raises(UserError, match=cause):
         read(content)
+
+
+@pytest.mark.parametrize("content", ["video,text,note\na,b\nc,d\n", "video\ttext\tnote\na\tb\tx\nc\td\n"])
+def test_short_rows_that_can_cut_no_sentence_are_read(read, content):
+    assert [cells for _, cells in read(content)] == [["a", "b"], ["c", "d"]]

@@ -1,11 +1,13 @@
 """Both stages, through their real main functions."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from helpers import call, differing, finetune_flags, pretrain_flags, refusal, saved
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import describe
@@ -193,6 +195,13 @@ def test_bad_settings_get_one_sentence(inputs, out, monkeypatch, flags, cause):
     assert cause in refusal(pretrain, *pretrain_flags(inputs, out), *flags.split())
 
 
+def test_a_tokenizer_that_does_not_know_the_text_stops_training(inputs, out):
+    data = shutil.copytree(inputs / "data", out / "data")
+    (data / "train.csv").write_text((data / "train.csv").read_text().replace("in", "ฝน"), "utf-8")
+    message = refusal(pretrain, *pretrain_flags(inputs, out), "--data", data)
+    assert re.search(r"does not know \d+% of the text \('.*ฝน.*' becomes '.*<unk>", message)
+
+
 def test_a_batch_that_the_ranks_cannot_divide(inputs, out, monkeypatch):
     monkeypatch.setattr(ranks, "SIZE", 3)
     monkeypatch.setattr(ranks, "start", ranks.device)
@@ -206,7 +215,7 @@ def test_running_out_of_memory_names_the_flag(inputs, out, monkeypatch):
 
 def test_descriptions_must_fit_the_clips(inputs, out):
     data = shutil.copytree(inputs / "data", out / "data")
-    shutil.copy(data / "train1/images0001.png", data / "train3/images0001.png")  # as many frames, other pixels
+    Image.new("RGB", (36, 40)).save(data / "train3/images0001.png")  # as many frames, other pixels
     assert "train3 has changed" in refusal(pretrain, *pretrain_flags(inputs, out), "--data", data)
     (data / "train3").rename(data / "new")
     (data / "train.csv").write_text((data / "train.csv").read_text().replace("train3", "new"))
@@ -218,7 +227,6 @@ def test_missing_damaged_and_wrong_stage_checkpoints(inputs, trained, tmp_path):
         return refusal(translate, inputs / "data/test0", "--checkpoint", path)
 
     assert "needs --no-mapper" in refusal(finetune, "--from-scratch")
-    assert "would replace" in refusal(evaluate, "--out", trained, "--compare", trained / "eval/test.txt")
     assert "run pretrain.py" in refusal(finetune, "--out", tmp_path)
     assert "needs one of pretrain.py" in refusal(finetune, "--checkpoint", trained / "finetune/best.safetensors")
     assert "needs one of finetune.py" in translating(trained / "pretrain/best.safetensors")
@@ -245,6 +253,7 @@ def test_a_checkpoint_moves_with_or_without_its_language_model(inputs, trained, 
         original.settings | {"lm": str(lm)},
         stage="finetune",
         lm=original.info["lm"],
+        parts={},
     )
     (tmp_path / "a").rename(tmp_path / "b")
     assert translate.Translator.load(tmp_path / "b/x/best").translate(clip) == expected

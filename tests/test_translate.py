@@ -8,18 +8,18 @@ import pytest
 import sentencepiece
 import torch
 import transformers as hf
-from helpers import CPU, LENGTHS, WORDS, call, finetune_flags, pretrain_flags, refusal
+from helpers import CPU, LENGTHS, WORDS, call, finetune_flags, open_clips, pretrain_flags, refusal
 
+import data
 import finetune
 import pretrain
 import translate
 from benchmarks import baseline, synthetic
 from model import TextEncoder
-from support import video
 from support.cli import UserError
 from support.inference import beam_search, for_inference
 from support.language import Tokenizer
-from translate import Translator, open_clips
+from translate import Translator
 
 
 def write_family(folder, family):
@@ -152,6 +152,6 @@ def test_the_longest_clip_is_read_whole_and_a_longer_one_refused_undecoded(input
     model.lm.config.max_position_embeddings = 4  # T' = 4 is 12 frames
     translator = Translator(model, tokenizer)
     translator.translate(inputs / "data/train6")
-    monkeypatch.delattr(video, "read_frames")
+    monkeypatch.delattr(data, "read_frames")
     with pytest.raises(UserError, match="has 13 frames, and the limit is 12"):
         translator.translate(inputs / "data/test1")

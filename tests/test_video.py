@@ -5,6 +5,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from helpers import open_clips
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -14,7 +15,6 @@ from benchmarks import baseline, synthetic
 from model import Config
 from support import video
 from support.cli import UserError
-from translate import open_clips
 
 BASE = synthetic.picture(np.random.default_rng(0), 48, 64)
 FRAMES = [np.roll(BASE, 3 * t, 1) for t in range(20)]
@@ -29,7 +29,7 @@ FORMATS = [
 
 
 def read(path):
-    return np.array(list(video.read_frames(path, video.count_frames(path))))
+    return np.array(list(video.read_frames(open_clips([path])[0])))
 
 
 def distance(a, b):
@@ -44,7 +44,7 @@ def test_a_video_is_read_whole_or_not_at_all(tmp_path, name, codec, options):
     for share in (0, 0.02, 0.3, 0.6, 0.9):
         path.write_bytes(whole[: int(share * len(whole))])
         with pytest.raises(UserError, match="truncated|empty"):
-            video.count_frames(path)
+            open_clips([path])
 
 
 def test_a_phones_rotation_flag(tmp_path):
@@ -74,7 +74,7 @@ def test_a_playlist_is_not_followed(tmp_path):
     synthetic.write_video(tmp_path / "a.mp4", FRAMES)
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
     with pytest.raises(UserError, match="not an mp4"):
-        video.count_frames(tmp_path / "list.mp4")
+        open_clips([tmp_path / "list.mp4"])
 
 
 def test_folders_as_people_keep_them(tmp_path):
@@ -132,7 +132,7 @@ def test_one_warp_equals_pillows_four_steps(angle, shift, corner):
     frame = synthetic.picture(np.random.default_rng(1), 260, 210)
     image = Image.fromarray(frame).rotate(angle, Image.Resampling.BILINEAR, translate=shift).resize((256, 256))
     expected = image.crop((*corner, corner[0] + 224, corner[1] + 224))
-    ours = data.warp(data.resize(frame, 224)[None], (260, 210), angle, shift, corner, 224)
+    ours = data.warp(data.resize(frame, Config())[None], (260, 210), angle, shift, corner, 224)
     assert np.percentile(np.abs(ours[0].permute(1, 2, 0).numpy() - np.array(expected, float)), 90) <= 1  # edges aside
 
 
@@ -166,7 +166,7 @@ def test_training_thins_descriptions_with_their_frames_and_translation_does_not(
     loader, clips = data.Loader(Config(image_size=32), Numbered()), open_clips([tmp_path])
     [batch] = loader.batches(clips, 1)
     assert batch.frames[:, 0, 0, 0].tolist() == batch.D.flatten().tolist() == [0, 5, 10, 15, 20]
-    _, frames, D = zip(*loader.pieces(clips), strict=True)
+    frames, D, _ = zip(*(piece for _, piece in loader.load(loader.read, clips)), strict=True)
     assert max(map(len, frames)) <= 8
     assert torch.cat(frames)[:, 0, 0, 0].tolist() == torch.cat(D).flatten().tolist() == list(range(21))
 

@@ -18,10 +18,10 @@ from helpers import (
     edited,
     finetune_flags,
     fork,
-    launch,
     pretrain_flags,
     saved,
 )
+from jobs import launch
 from test_resume import interrupt
 
 import finetune

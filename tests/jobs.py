@@ -1,0 +1,114 @@
+"""Commands in processes of their own.
+
+A real command spends seconds on importing PyTorch and transformers. So most tests fork from a server that has
+imported them, and nothing of this project, and give each rank the environment that torchrun would.
+"""
+
+import atexit
+import multiprocessing
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parent.parent
+FORKS = multiprocessing.get_context("forkserver")
+MODELS = ("auto.processing_auto", "mbart.modeling_mbart", "llava_onevision.modeling_llava_onevision")
+FORKS.set_forkserver_preload(["torchvision", "peft", *(f"transformers.models.{name}" for name in MODELS)])
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def run_script(words, environment, folder):
+    import torch
+
+    os.environ.clear()
+    os.environ.update(environment)
+    for number, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_APPEND), number)
+    if "RANK" in environment:
+        torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)  # for the loader's workers
+    sys.argv = words
+    sys.path.insert(0, os.path.dirname(words[0]))
+    try:
+        runpy.run_path(words[0], run_name="__main__")
+    finally:
+        atexit._run_exitfuncs()  # which multiprocessing would skip
+
+
+class Job:
+    """With `real`, it is the command that a user types: python, or torchrun."""
+
+    def __init__(self, script, *flags, ranks=1, real=False, **environment):
+        self.folder, words = tempfile.TemporaryDirectory(), [str(word) for word in (ROOT / script, *flags)]
+        self.real, self.ranks, environment = real, ranks, os.environ | environment
+        with open(Path(self.folder.name, "out"), "a") as out, open(Path(self.folder.name, "err"), "a") as err:
+            if real:
+                torchrun = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node {ranks}"
+                line = [sys.executable, *torchrun.split() * (ranks > 1), *words]
+                self.processes = [
+                    subprocess.Popen(line, stdout=out, stderr=err, env=environment, start_new_session=True)
+                ]
+                return
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+        each = [environment | group | {"RANK": str(n)} for n in range(ranks)] if ranks > 1 else [environment]
+        self.processes = [FORKS.Process(target=run_script, args=(words, x, self.folder.name)) for x in each]
+        for process in self.processes:
+            process.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill(self.everything())
+
+    @property
+    def stdout(self):
+        return Path(self.folder.name, "out").read_text("utf-8")
+
+    @property
+    def stderr(self):
+        return Path(self.folder.name, "err").read_text("utf-8", "replace")
+
+    def codes(self):
+        return [process.poll() if self.real else process.exitcode for process in self.processes]
+
+    def everything(self):
+        """The processes that are left, with their ranks and workers."""
+        found = []
+        for process, code in zip(self.processes, self.codes(), strict=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [*(top := psutil.Process(process.pid)).children(recursive=True), top] if code is None else []
+        return found
+
+    def kill(self, processes, number=9):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+    def wait(self, *texts, seconds=400):
+        """Whether it ends, or prints one of the texts, in that time."""
+        deadline = time.monotonic() + seconds
+        while None in self.codes() and not any(text in self.stderr for text in texts):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
+
+
+def launch(script, *flags, check=True, **options):
+    with Job(script, *flags, **options) as job:
+        assert job.wait() and not (check and any(job.codes())), job.stderr
+    return job
