@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
-
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 SCRIPTS = ["data", "demo", "describe", "evaluate", "finetune", "model", "pretrain", "translate"]

@@ -14,12 +14,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
 from model import Config
 from support import ranks
 from support.checkpoint import Checkpoint
@@ -229,7 +227,7 @@ def main(args: Options) -> None:
             decoded = pool.map(lambda clip: clip.problem or clip.checked(decode=True), clips)
             list(progress(decoded, "decoding", total=len(clips), unit="clip"))
     problems = [clip.problem for clip in clips if clip.problem] + repeats(clips)
-    for line in dataset.notes + problems:
+    for line in problems:
         report(line)
     if problems:
         raise UserError(f"the data set has {len(problems):,} problem{'s' * (len(problems) > 1)}: {problems[0]}.")

@@ -17,9 +17,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
-
 from PIL import Image, ImageDraw
-
 from describe import main as describe
 from evaluate import METRICS, score
 from evaluate import main as evaluate

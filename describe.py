@@ -12,12 +12,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
-
 import numpy as np
 import torch
 from PIL import Image
 from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
-
 from support import files, hub, ranks, server
 from support.authors import AuthorsDescriptions
 from support.cli import LEADER, UserError, command, progress, say

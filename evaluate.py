@@ -16,10 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
-
 import numpy as np
 from sacrebleu.metrics import BLEU
-
 from support.cli import LEADER, TranslationOptions, UserError, command, say
 from support.datasets import SPLITS, DataOptions, Dataset
 from support.sentences import Sentences, as_references, paired, read_sentences
@@ -207,7 +205,8 @@ def evaluate_split(args: Options) -> dict[str, Any]:
 
     found = results(hypotheses, references.texts, other, args) | seen_before(clips, args.split, saved.info.get("seen"))
     found |= {key: getattr(args, key) for key in ("split", "data", "beams", "max_new_tokens")}
-    found |= {"step": saved.info.get("step"), "weights": saved.info.get("ancestors", [None])[-1]}  # their checksum
+    ancestors = saved.info.get("ancestors", [None])  # checksums of weights
+    found |= {"step": saved.info.get("step"), "weights": ancestors[-1], "stage_1": ancestors[0]}
     found |= {"skipped": [clip.name for clip in dataset.skipped], "checkpoint": str(saved.path)}
     if LEADER:
         split = partial(words, characters=by_character(references.texts))

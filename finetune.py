@@ -3,17 +3,16 @@
     torchrun --nproc_per_node 4 finetune.py     the paper's run
     python finetune.py --out DIR                after pretrain.py --out DIR, whose settings it takes over
 
-Run the same command again to resume. Start reading at `main`. The shape letters are defined in model.py.
+Start reading at `main`. The shape letters are defined in model.py.
+The same command resumes a run, so after you edit the code, give it a new --out.
 """
 
 from dataclasses import dataclass
 from typing import Annotated
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-
 from data import Batch, Loader, open_training_data
 from evaluate import score
 from model import MMSLT, freeze
@@ -46,14 +45,14 @@ class Options(RunOptions, SearchOptions):
 
 
 def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """Eq. (7), label-smoothed, as a mean over the global batch's tokens. logits: (B, U, vocabulary)."""
+    """Eq. (7), label-smoothed, as a mean over the global batch's tokens. It skips padding, labelled IGNORE."""
     total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), label_smoothing=smoothing, reduction="sum")
     # Ranks hold unequal numbers of tokens and DDP averages over ranks, so each divides by the average number.
     return total / ranks.mean((labels != IGNORE).sum())
 
 
 class SLT(nn.Module):
-    """A batch in, its losses out. DDP wraps this, so whatever uses a trained weight belongs in `forward`."""
+    """A batch in, its losses out. Create any new weight in model.py, and use it in this `forward`, which DDP wraps."""
 
     def __init__(self, model: MMSLT, tokenizer: Tokenizer, args: Options) -> None:
         super().__init__()
@@ -62,7 +61,7 @@ class SLT(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         # ψ_dec is given each true sentence SL, and at each token must predict the next, its label. Both are (B, U).
         SL, labels = self.tokenizer.teacher_forcing(batch.texts, self.model.vocab, batch.frames.device)
-        out = self.model(batch.frames, batch.lengths, batch.D, SL)  # F.2 lines 5-8
+        out = self.model(batch.frames, batch.lengths, batch.D, SL)  # F.2 lines 5-8; ψ_dec attends to M, not M̃
         return {"loss": translation_loss(out.logits, labels, self.args.label_smoothing)}  # Eq. (7)
 
 
@@ -72,7 +71,8 @@ def main(args: Options) -> None:
     device, dtype = ranks.start(), ranks.autocast_type(args.precision)
     parent = None if args.from_scratch else stage_one(args, args.checkpoint)
     # F.2 line 1. Only an ablation without the mapper reads descriptions here.
-    train, dev, descriptions = data = open_training_data(args, described=args.descriptions and not args.mapper)
+    data = open_training_data(args, described=args.descriptions and not args.mapper)
+    train, dev, descriptions = data
     loader = Loader(args, descriptions, args.workers)
 
     torch.manual_seed(args.seed)
@@ -86,18 +86,18 @@ def main(args: Options) -> None:
     if args.small_vocab:
         model.vocab = tokenizer.vocabulary(train).to(device)
     check_clips(train, dev, model, tokenizer)
-    plan_chunks(model, args.chunk_frames, dtype)  # so that a whole batch fits in memory
+    plan_chunks(model, args.chunk_frames, dtype)  # ψ_vis takes the frames in chunks, to fit in memory
     if ranks.SIZE > 1 and device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)  # in place
     slt = SLT(model, tokenizer, args)
 
-    optimizer = torch.optim.AdamW(decay_groups(model, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # it does nothing in bf16 and fp32
+    optimizer = torch.optim.AdamW(decay_groups(slt, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # to clip, call its unscale_ first
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
     steps = args.epochs * (len(train) // args.batch_size)
 
     # fmt: off
-    with open_state(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:  # resumes a saved run
+    with open_state(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:  # resumes these too
         net = DistributedDataParallel(slt, find_unused_parameters=True) if ranks.SIZE > 1 else slt
         for epoch in range(state.epoch, args.epochs):                               # F.2 line 3
             net.train()
@@ -111,15 +111,15 @@ def main(args: Options) -> None:
                 scaler.step(optimizer)                                              # F.2 line 9
                 scaler.update()
                 optimizer.zero_grad()
-                state.record(losses)                                                # logs; saves when it is due
+                state.record(losses)                                                # state.step += 1; logs and saves
             scores = dev_scores(model, tokenizer, dev, loader, args)
             state.end_epoch(scores, score=scores["dev_bleu4"])                      # F.2 line 12: keeps the best
     # fmt: on
 
 
 def dev_scores(model: MMSLT, tokenizer: Tokenizer, dev: list[Clip], loader: Loader, args: Options) -> dict[str, float]:
-    """Translate the dev split, each rank its share, and score it as one corpus."""
-    ranks.broadcast_statistics(model)
+    """Translate the dev split with an eval-mode copy of the model, each rank its share, and score it as one corpus."""
+    ranks.broadcast_batchnorm(model)
     translations = Translator(model, tokenizer, args.max_new_tokens, args.beams).split(dev, loader)
     scores = score([translation.text for translation in translations], [clip.text for clip in dev])
     return {"dev_bleu4": scores["bleu4"], "dev_rouge_l": scores["rouge_l"]}

@@ -18,7 +18,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -138,11 +137,6 @@ class TemporalBlock(nn.Module):
         return [F.max_pool1d(clip, 2) for clip in steps.split([clip.shape[1] for clip in clips], dim=1)]
 
 
-def adapter_steps(T: int) -> int:
-    """T', the length of a clip of T frames after the adapter."""
-    return math.ceil(T / 4) + 1
-
-
 def repeat_edges(clip: Tensor) -> Tensor:
     """(T, width) -> (width, 4⌈T/4⌉ + 16). The two blocks use up these copies and leave T' steps, for any T ≥ 1."""
     T = len(clip)
@@ -250,7 +244,7 @@ class MMSLT(nn.Module):
         D_hat = self.psi_dm(V) if self.psi_dm else D                               # (N, C̄)       Eq. (1)
         both = torch.cat([x for x in (V, D_hat) if x is not None], dim=1)          # (N, C + C̄)   V ⊕ D̂
         SE = self.psi_ma(both, lengths)                                            # (B, T', C')  Eq. (3)
-        steps = torch.tensor([adapter_steps(T) for T in lengths])                  # (B,)         each clip's T'
+        steps = torch.tensor([math.ceil(T / 4) + 1 for T in lengths])              # (B,)         each clip's T'
         mask = (torch.arange(SE.shape[1]) < steps[:, None]).to(SE.device, non_blocking=True)
         M = self.psi_enc(inputs_embeds=SE, attention_mask=mask).last_hidden_state  # (B, T', C')  Eq. (4)
         # fmt: on

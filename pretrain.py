@@ -3,19 +3,18 @@
     torchrun --nproc_per_node 4 pretrain.py     the paper's run
     python pretrain.py --data DIR --lang en     your own data, on one GPU or a CPU
 
-Run the same command again to resume. Start reading at `main`. The shape letters are defined in model.py.
+Start reading at `main`. The shape letters are defined in model.py.
+The same command resumes a run, so after you edit the code, give it a new --out.
 """
 
 import json
 import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-
 from data import Batch, Loader, open_training_data
 from model import MMSLT, TextEncoder, average
 from support import checkpoint, files, ranks
@@ -40,8 +39,8 @@ class Options(RunOptions):
     def __post_init__(self) -> None:
         if self.align != "none" and self.batch_size == 1:
             raise UserError("with --batch-size 1 a clip has no other to be told from, so Eq. (5) is always zero.")
-        if self.align == "none" and not (self.descriptions and self.mapper):
-            raise UserError("without alignment and mapper stage 1 has no loss; use finetune.py --from-scratch.")
+        if self.align == "none" and not (self.descriptions and self.mapper and self.lam):
+            raise UserError("without alignment and L_DM stage 1 has no loss; use finetune.py --from-scratch.")
 
 
 def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "l2") -> Tensor:
@@ -67,31 +66,31 @@ def alignment_loss(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor) -> Tensor:
 
 
 class MMLP(nn.Module):
-    """A batch in, its losses out. DDP wraps this, so whatever uses a trained weight belongs in `forward`."""
+    """A batch in, its losses out. Create any new weight in model.py, and use it in this `forward`, which DDP wraps."""
 
     def __init__(self, model: MMSLT, tokenizer: Tokenizer, args: Options) -> None:
         super().__init__()
         self.model, self.tokenizer, self.args = model, tokenizer, args
-        self.psi_te = TextEncoder(model.psi_enc)  # F.1 line 3. ψ_de has done its part in describe.py.
+        self.psi_te = TextEncoder(model.psi_enc)  # F.1 line 3: a frozen copy. ψ_de has done its part in describe.py.
 
     def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """The losses by name, and the cosines of Eq. (5) to look at."""
+        """The losses, which are all logged and of which `loss` is minimised, and Eq. (5)'s cosines for the report."""
         model, args = self.model, self.args
         SL = [self.tokenizer.encode(text) for text in batch.texts]
         # fmt: off
-        out = model(batch.frames, batch.lengths, batch.D)       # V, D̂, SE and M  F.1 lines 6-8
+        out = model(batch.frames, batch.lengths, batch.D)       # F.1 lines 6-8. It reads D only if it has no mapper.
         aligned = out.SE if args.align == "adapter" else out.M  # (B, T', C')
-        M_tilde = average(aligned, out.mask)                    # (B, C')         F.1 line 8
-        L_tilde = self.psi_te(SL)                               # (B, C')         F.1 line 8
+        M_tilde = average(aligned, out.mask)                    # (B, C')  F.1 line 8
+        L_tilde = self.psi_te(SL)                               # (B, C')  F.1 line 8
         # fmt: on
         if self.training:  # a rank holds only its share of the batch, and Eq. (5) contrasts all B clips
-            M_tilde, L_tilde = ranks.all_gather(M_tilde), ranks.all_gather(L_tilde)
+            M_tilde, L_tilde = ranks.all_gather(M_tilde), ranks.all_gather(L_tilde)  # now B rows, with gradients
 
         loss_align = loss_dm = M_tilde.new_zeros(())  # an ablation may leave one of them out
         if args.align != "none":
             loss_align = alignment_loss(M_tilde, L_tilde, tau=model.log_tau.exp().clamp(min=0.01))  # Eq. (5)
         if model.psi_dm is not None and batch.D is not None:
-            loss_dm = description_loss(out.D_hat, batch.D, batch.lengths, args.dm_loss)  # Eq. (2)
+            loss_dm = description_loss(out.D_hat, batch.D, batch.lengths, args.dm_loss)  # Eq. (2); D is F.1 line 6's
         # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1 is tuned to that.
         loss = loss_align + args.lam * loss_dm / args.description_width  # Eq. (6)
         return {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}, similarity(M_tilde, L_tilde).detach()
@@ -107,7 +106,7 @@ def decay_groups(model: nn.Module, weight_decay: float) -> list[dict]:
 
 
 def cosine(step: int, steps: int, first: float, last: float = 1e-8) -> float:
-    """The learning rate of Sec. A."""
+    """The learning rate of Sec. A, which the loop sets by hand at each step."""
     return last + (first - last) * (1 + math.cos(math.pi * step / steps)) / 2
 
 
@@ -115,24 +114,25 @@ def cosine(step: int, steps: int, first: float, last: float = 1e-8) -> float:
 def main(args: Options) -> None:
     """Algorithm F.1. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
     device, dtype = ranks.start(), ranks.autocast_type(args.precision)
-    train, dev, descriptions = data = open_training_data(args, described=args.descriptions)  # F.1 line 1
+    data = open_training_data(args, described=args.descriptions)  # F.1 line 1. It fills in C̄ and more in `args`.
+    train, dev, descriptions = data
     loader = Loader(args, descriptions, args.workers)
 
     torch.manual_seed(args.seed)
-    model, tokenizer = checkpoint.build(vars(args), device, fresh=True)  # F.1 line 2. No loss here reaches ψ_dec.
+    model, tokenizer = checkpoint.build(vars(args), device, fresh=True)  # F.1 line 2. Of ψ_enc only LoRA trains.
     check_clips(train, dev, model, tokenizer)
-    plan_chunks(model, args.chunk_frames, dtype)  # so that a whole batch fits in memory
+    plan_chunks(model, args.chunk_frames, dtype)  # ψ_vis takes the frames in chunks, to fit in memory
     if ranks.SIZE > 1 and device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        nn.SyncBatchNorm.convert_sync_batchnorm(model)  # in place
     mmlp = MMLP(model, tokenizer, args)
 
-    optimizer = torch.optim.AdamW(decay_groups(model, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # it does nothing in bf16 and fp32
+    optimizer = torch.optim.AdamW(decay_groups(mmlp, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # to clip, call its unscale_ first
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
     steps = args.epochs * (len(train) // args.batch_size)
 
     # fmt: off
-    with open_state(args, model, data, optimizer=optimizer, scaler=scaler) as state:  # resumes a saved run
+    with open_state(args, model, data, optimizer=optimizer, scaler=scaler) as state:  # resumes these too
         net = DistributedDataParallel(mmlp, find_unused_parameters=True) if ranks.SIZE > 1 else mmlp
         for epoch in range(state.epoch, args.epochs):                               # F.1 line 4
             net.train()
@@ -147,7 +147,7 @@ def main(args: Options) -> None:
                 scaler.step(optimizer)                                              # F.1 lines 9-10
                 scaler.update()
                 optimizer.zero_grad()
-                state.record(losses)                                                # logs; saves when it is due
+                state.record(losses)                                                # state.step += 1; logs and saves
             with autocast:
                 loss, cosines = dev_loss(mmlp, dev, loader, args.batch_size)
             is_best = state.end_epoch({"dev_loss": loss}, score=-loss)              # F.1 line 13: keeps the best
@@ -159,7 +159,8 @@ def main(args: Options) -> None:
 @torch.no_grad()
 def dev_loss(mmlp: MMLP, dev: list[Clip], loader: Loader, B: int) -> tuple[float, dict]:
     """Eq. (6) on the dev split, and the cosines of its first batch. Each rank takes whole batches."""
-    ranks.broadcast_statistics(mmlp.eval())
+    mmlp.eval()
+    ranks.broadcast_batchnorm(mmlp)
     mine = [clip for start in ranks.share(range(0, len(dev), B)) for clip in dev[start : start + B]]
     results = []
     for batch in loader.batches(mine, B):

@@ -14,11 +14,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
-
 from data import Loader, center_crop
 from model import MMSLT, average
 from support import ranks

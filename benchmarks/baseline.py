@@ -10,7 +10,6 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
-
 import av
 import numpy as np
 import torch
@@ -22,7 +21,6 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
-
 from describe import MLLM, Job, Reply
 from model import MMSLT, TextEncoder, freeze
 from pretrain import alignment_loss

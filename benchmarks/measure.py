@@ -13,9 +13,7 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
-
 import torch
-
 import describe
 import finetune
 import pretrain

@@ -22,7 +22,6 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 import torch  # noqa: E402
-
 from benchmarks import synthetic  # noqa: E402
 from support import hub, ranks  # noqa: E402, F401  (hub quiets transformers)
 from support.cli import Flags, UserError, command, say  # noqa: E402

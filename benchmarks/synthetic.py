@@ -6,14 +6,12 @@ import random
 import shutil
 from pathlib import Path
 from typing import Any
-
 import av
 import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
 from support import files
 from support.datasets import DataOptions, Dataset
 from support.descriptions import FILE, Writer

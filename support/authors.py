@@ -6,11 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
-
 from support.cli import UserError
 from support.datasets import without_split
 from support.video import Clip

@@ -6,14 +6,12 @@ import zlib
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
-
 import torch
 import torchvision
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 from torch.optim import Optimizer
-
 from model import MMSLT, Config, imagenet_weights
 from support import authors, files, hub
 from support.cli import Flags, UserError, flag, say

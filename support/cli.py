@@ -14,7 +14,6 @@ from functools import partial, wraps
 from threading import Event
 from typing import Annotated, Any, Literal, get_args, get_origin
 from weakref import WeakSet
-
 from tqdm import tqdm
 
 Workers = Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)", ">= 0"]
@@ -26,10 +25,6 @@ BOUNDS = {">": (operator.gt, "more than"), ">=": (operator.ge, "at least"), "<":
 
 class UserError(Exception):
     """A problem that the user can put right. It is shown as one sentence, without a traceback."""
-
-
-class Stopped(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM. Its argument is the signal's number."""
 
 
 @dataclass
@@ -125,7 +120,7 @@ def out_of_memory(error: BaseException | None) -> bool:
 
 
 def stop(number: int, frame: object = None) -> None:
-    raise Stopped(number)
+    raise KeyboardInterrupt(number)
 
 
 def command(main: Callable[[Any], None]) -> Callable[..., None]:

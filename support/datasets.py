@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, NamedTuple
-
 from support.cli import Flags, UserError, first_line, progress, say
 from support.files import MAX_TEXT_BYTES, Cache
 from support.tables import Columns, Row, column_name, read_table
@@ -135,21 +134,17 @@ def span(row: Row) -> tuple[float, float] | None:
     times = []
     for role, unset in (("start", "0"), ("end", "inf")):
         cell = row.get(role, "").replace(",", ".")
-        if not re.fullmatch(r"(-1(\.0*)?)?|([0-9]+:){0,2}([0-9]+\.?[0-9]*|\.[0-9]+)", cell):
+        if not re.fullmatch(r"(-1(\.0*)?)?|([0-9]+:){0,2}([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?", cell):
             raise UserError(f"{row['where']}: the {role} {row[role]!r} is neither seconds nor hh:mm:ss.fff.")
         parts = cell.split(":")[::-1] if cell and cell[0] != "-" else [unset]
         times.append(round(sum(float(part) * 60**n for n, part in enumerate(parts)), 6))
     return None if times == [0, math.inf] else (times[0], times[1])
 
 
-def as_path(cell: str) -> str:
-    return str(PurePosixPath(cell.replace("\\", "/"))) if cell else ""
-
-
 def clip_name(row: Row) -> str:
     """The name column, or else the video's, with the times if the clip is part of it: talk.mp4@12.5-16."""
-    times = "@{:.10g}-{:.10g}".format(*part) if (part := span(row)) and row["video"] else ""
-    return row.get("name") or as_path(row["video"]) + times
+    times = "@{:.10g}-{:.10g}".format(*part) if (part := span(row)) else ""
+    return row.get("name") or (row["video"] and str(PurePosixPath(row["video"].replace("\\", "/"))) + times)
 
 
 class Dataset:
@@ -157,7 +152,6 @@ class Dataset:
         self.args, self.top, self.needs_text = args, Path(args.data), needs_text
         if not self.top.exists():
             raise UserError(f"there is no folder {self.top}; name the data set's folder or table with --data.")
-        self.notes: list[str] = []  # oddities of the annotation that stop nothing
         self.skipped: list[Clip] = []
         self.listing = functools.cache(by_spelling)
         self.layout, self.files = self.recognise()
@@ -218,12 +212,12 @@ class Dataset:
         listed = {row["video"]: row for row in rows}
         for name in sorted(known.keys() ^ listed.keys()):
             cause = "is in no split" if name in known else f"({listed[name]['split']}) has no sentence in video_map.txt"
-            self.notes.append(f"{(known | listed)[name]['where']}: {name} {cause}, and is left out")
+            say(f"{(known | listed)[name]['where']}: {name} {cause}, and is left out.")
         return [known[row["video"]] | row for row in rows if row["video"] in known]
 
     def find(self, root: Path, cell: str) -> list[Path]:
         """The files or folders that a cell can mean."""
-        path = root / as_path(cell)
+        path = root / cell.replace("\\", "/")
         names = [path.name] if path.exists() else self.listing(path.parent).get(unicodedata.normalize("NFC", path.name))
         return [path.parent / name for name in names or []]
 
@@ -248,7 +242,9 @@ class Dataset:
         for row in rows:
             # How2Sign's sentence clips were cut at other times than its table's, so a whole video is preferred.
             whole = self.find(whole_root, row["whole"]) if row.get("whole") and span(row) else []
-            path, *others = whole or self.find(root, row["video"]) or [root / as_path(row["video"])]
+            paths = whole or self.find(root, row["video"]) or [root / row["video"]]
+            recordings = [path for path in paths if span(row) and path.suffix != ".gif"]  # times mean no preview GIF
+            path, *others = recordings or paths
             clip = Clip(clip_name(row), path, " ".join(row.get("text", "").split()), row["split"], row["where"])
             clip.span, clip.fps = span(row) if whole or "whole" not in row else None, self.setting("fps")
             clip.frames = int(row["length"]) if row.get("length", "").isdecimal() else 0
@@ -257,7 +253,7 @@ class Dataset:
             clips.append(clip)
         if rows and "whole" in rows[0]:
             cut = f"{sum(bool(clip.span) for clip in clips)} of {len(clips)} clips are cut from the whole videos"
-            self.notes.append(f"{file.name}: {cut}; any others are the sentence clips, which have the original times")
+            say(f"{file.name}: {cut}; any others are the sentence clips, which have the original times.")
         return clips
 
     def checked(self, split: str | None, cache: Cache | None = None) -> list[Clip]:
@@ -274,8 +270,6 @@ class Dataset:
         """A split that is fit to use, and stamped. No clip is left out without a message."""
         with Cache().kept_in(Path(self.args.out)) as cache:
             clips = self.checked(split, cache)
-            while self.notes:
-                say(f"{self.notes.pop(0)}.")
             if bad := [clip for clip in clips if clip.problem]:
                 # How2Sign is distributed with a few rows that have no clip. To score without them takes the flag.
                 usual = self.layout == "How2Sign" and not scored and len(bad) <= len(clips) / 2

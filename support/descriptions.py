@@ -14,10 +14,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
 import numpy as np
 from PIL import Image
-
 from support.authors import AuthorsDescriptions
 from support.cli import UserError, differences, progress
 from support.files import connect

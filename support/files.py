@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
-
 from support.cli import UserError
 
 MAX_TEXT_BYTES = 256 * 2**20

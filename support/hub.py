@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
 import torch
 import transformers
 from huggingface_hub.utils import enable_progress_bars
-
 from support.cli import UserError, first_line
 
 transformers.logging.set_verbosity_error()

@@ -8,7 +8,6 @@ In the shapes, B counts the clips still searched, and K the beams.
 import copy
 from itertools import chain, pairwise
 from typing import Any
-
 import torch
 import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
@@ -16,7 +15,6 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 from transformers import DynamicCache, EncoderDecoderCache
-
 from model import MMSLT
 
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")

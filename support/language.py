@@ -8,12 +8,10 @@ BART                       </s> <s> words </s>
 import zlib
 from collections.abc import Sequence
 from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
-
 from model import MMSLT
 from support import hub
 from support.cli import UserError

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Callable
 from typing import Any
-
 import psutil
 import torch
 from torch import Tensor
-
 from model import MMSLT
 from support import ranks
 from support.cli import out_of_memory
@@ -26,9 +24,9 @@ def saved_bytes(work: Callable[[], Any]) -> int:
 
 def plan_chunks(model: MMSLT, chunk_frames: int | None, dtype: torch.dtype) -> None:
     """Before training, tell ψ_vis how many frames make a chunk, and how many chunks may keep their activations."""
-    if (psi_vis := model.psi_vis) is None:
+    psi_vis, size, device = model.psi_vis, model.config.image_size, ranks.device()
+    if psi_vis is None:
         return
-    size, device = model.config.image_size, ranks.device()
     frames = torch.zeros(4, 3, size, size, dtype=torch.uint8, device=device)
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         frame_bytes = saved_bytes(lambda: psi_vis.features(frames, update_statistics=False))

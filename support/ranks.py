@@ -8,21 +8,18 @@ import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-
 from support.cli import FINISHED, UserError
 
 RANK = int(os.environ.get("RANK", 0))
 SIZE = int(os.environ.get("WORLD_SIZE", 1))
-LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
 LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def device() -> torch.device:
-    return torch.device("cuda", LOCAL_RANK) if torch.cuda.is_available() else torch.device("cpu")
+    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
 
 
 def autocast_type(precision: str = "auto") -> torch.dtype:
@@ -76,7 +73,7 @@ def broadcast(value: Any) -> Any:
     return box[0]
 
 
-def broadcast_statistics(model: nn.Module) -> None:
+def broadcast_batchnorm(model: nn.Module) -> None:
     """Give every rank the first one's BatchNorm statistics. On GPUs, SyncBatchNorm has already kept them equal."""
     for name, buffer in model.named_buffers():
         if "running_" in name and SIZE > 1 and buffer.is_cpu:

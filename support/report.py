@@ -8,12 +8,11 @@ import json
 import zlib
 from pathlib import Path
 from typing import Any
-
 import jinja2
 import numpy as np
 from PIL import Image
 from torch import Tensor
-
+from support.checkpoint import read_ours
 from support.cli import UserError, say
 from support.descriptions import open_descriptions
 from support.files import lock, read_log, read_text, write
@@ -37,10 +36,9 @@ def strip(clip: Clip) -> dict[int, np.ndarray]:
 def marked(hypothesis: list[str], reference: list[str], space: str) -> dict[str, list[tuple[bool, str]]]:
     """Both sentences as runs of words, each with whether the other sentence has it, as in Table 7."""
     runs = difflib.SequenceMatcher(None, reference, hypothesis, autojunk=False).get_opcodes()
-    return {
-        "Reference": [(tag == "equal", space.join(reference[a:b])) for tag, a, b, _, _ in runs if a < b],
-        "Translation": [(tag == "equal", space.join(hypothesis[a:b])) for tag, _, _, a, b in runs if a < b],
-    }
+    wanted = [(tag == "equal", space.join(reference[a:b])) for tag, a, b, _, _ in runs if a < b]
+    found = [(tag == "equal", space.join(hypothesis[a:b])) for tag, _, _, a, b in runs if a < b]
+    return {"Reference": wanted, "Translation": found}
 
 
 def page(found: dict, metrics: dict, examples: list[dict], similarity: dict, views: dict, args: Any) -> str:
@@ -48,7 +46,9 @@ def page(found: dict, metrics: dict, examples: list[dict], similarity: dict, vie
     checkpoint = Path(found["checkpoint"]).absolute()
     run = checkpoint.parent.parent if checkpoint.parent.name == "finetune" else checkpoint  # a file holds no logs
     matrices = {"After stage 2, which does not train on this loss": similarity}
-    if (stored := run / "pretrain/similarity.json").exists():
+    stage_1 = [x for path in run.glob("pretrain/????.safetensors") for x in read_ours(path)[1]["ancestors"]]
+    rerun = stage_1 and found["stage_1"] not in stage_1  # then the folder's curves are not this checkpoint's
+    if not rerun and (stored := run / "pretrain/similarity.json").exists():
         matrices = {"After stage 1, on the first dev batch": json.loads(read_text(stored))} | matrices
     ranked, n = sorted(examples, key=lambda example: -example["rouge"]), max(1, min(EACH, len(examples) // 3))
     store = functools.cache(lambda: open_descriptions(args, []))
@@ -66,7 +66,7 @@ def page(found: dict, metrics: dict, examples: list[dict], similarity: dict, vie
         found=found,
         checkpoint="/".join(checkpoint.parts[-3:]),
         metrics=metrics,
-        logs={stage: read_log(run / stage) for stage in ("pretrain", "finetune")},
+        logs={"pretrain": [] if rerun else read_log(run / "pretrain"), "finetune": read_log(run / "finetune")},
         matrices=matrices,
         groups={"Best": ranked[:n], "Typical": ranked[(len(ranked) - n) // 2 :][:n], "Worst": ranked[-n:]},
         views=views,

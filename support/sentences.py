@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 from typing import NamedTuple
-
 from support.cli import UserError
 from support.datasets import DataOptions, clip_name, column_choices, split_named, without_split
 from support.files import read_text
@@ -14,7 +13,7 @@ EXTENSION = "(?i:" + "|".join(map(re.escape, VIDEOS)) + r")\b"
 # What programs write around a sentence. On most lines of both files, it would count as matching words.
 NOT_WORDS = {
     "markup": r"^<(?!unk>)[^>]*>|</\w+>",
-    "JSON": r"""^[\[{](\s*["'{\[].*)?$|^[\]}],?$|^".*",$|^"[^"]*":""",
+    "JSON": r"""^[\[{](\s*["'{\[].*)?$|^[\]}],?$|^".*",?$|^"[^"]*":""",
     "a label": r"^[\w-]+( [\w-]+)? *(:(?!\d\d\b)|=|-?>)|^\[[^]]*\]",
     "an id": rf"\S*{EXTENSION}|^\S*(_|\d[.):,;](?!\d)|[A-Za-z][-/]?0\d|\w-\w*\d|-->)\S*|^0\d\S*|\(\S*\d\S*\)$",
     "a further column": r"\S*\t\S*",
@@ -30,7 +29,7 @@ class Sentences(NamedTuple):
 
 def read_sentences(path: Path, args: DataOptions, split: str | None = None) -> Sentences:
     """`split` picks from a table that holds several."""
-    lines, choices = read_text(path).removesuffix("\n").split("\n"), column_choices(args)
+    lines, choices = re.findall(r".*\n|.+", read_text(path)), column_choices(args)
     header, is_table = find_header(lines, *choices), path.suffix.lower() in (".csv", ".tsv")
     # A sentence may list "video, text". It has a space after each comma, which a header has not.
     if (header and (is_table or not re.search("[,;] ", lines[header[0]]))) or (is_table and "columns" in args.typed):

@@ -14,9 +14,7 @@ from queue import SimpleQueue
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
-
 from PIL import Image
-
 from support.cli import UserError, first_line
 
 

@@ -13,12 +13,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
-
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
-
 from support import files
 from support.cli import UserError, command, progress, say
 from support.datasets import DataOptions, Dataset

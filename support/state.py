@@ -14,15 +14,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
-
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-
 from model import MMSLT, Config
 from support import checkpoint, files, ranks
 from support.checkpoint import Checkpoint
-from support.cli import LEADER, Stopped, UserError, Workers, differences, out_of_memory, progress, say
+from support.cli import LEADER, UserError, Workers, differences, out_of_memory, progress, say
 from support.datasets import DataOptions
 
 # What may change when a run resumes. The data, descriptions and language model are compared by content.
@@ -75,6 +73,9 @@ def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any = None, 
     `parts` are saved and restored with the model: any optimisers, schedulers and scalers, each under its keyword.
     """
     state, B, dtype = State(args, model, data, parent, parts), args.batch_size, ranks.autocast_type(args.precision)
+    groups = [group for part in parts.values() if isinstance(part, Optimizer) for group in part.param_groups]
+    if {weight for group in groups for weight in group["params"]} - set(model.parameters()):
+        raise UserError("a weight is trained that is not the model's, so it would not be saved; create it in model.py.")
     with ExitStack() as stack:
         if LEADER:
             stack.enter_context(files.lock(state.folder))
@@ -82,7 +83,7 @@ def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any = None, 
         origin = state.folder if state.step else parent.path if parent else "the initial weights"
         say(f"{args.stage}: global batch {B} = {ranks.SIZE} x {B // ranks.SIZE} ({ranks.device().type}, {dtype}).")
         say(f"Starting from {origin}, at step {state.step} of {(steps := state.steps_per_epoch * args.epochs)}.")
-        state.bar = stack.enter_context(progress(None, args.stage, initial=state.step, total=steps))
+        state.bar = stack.enter_context(progress(None, args.stage, initial=state.step, total=steps, unit="step"))
         if args.tensorboard and LEADER:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -135,10 +136,10 @@ class State:
         """Ctrl-C or SIGTERM. A step is left to finish. In the dev pass no weight is changing, so that stops at once."""
         self.signal = number
         if number and self.in_dev_pass:
-            raise Stopped(number)
+            raise KeyboardInterrupt(number)
 
     def record(self, losses: dict[str, Tensor]) -> None:
-        """Count a step. Saves if that is due. After a signal it saves, and raises Stopped."""
+        """Count a step. Saves if that is due. After a signal it saves, and raises KeyboardInterrupt."""
         now, self.step = time.monotonic(), self.step + 1
         self.seconds, self.stepped_at = self.seconds + now - self.stepped_at, now
         for name, loss in losses.items():
@@ -158,7 +159,7 @@ class State:
         if due or stopping:
             self.save("last")
         if stopping:
-            raise Stopped(stopping)
+            raise KeyboardInterrupt(stopping)
         self.in_dev_pass = ends_epoch
         self.on_signal(self.signal)  # one that came in the meantime
 

@@ -5,7 +5,6 @@ import io
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
-
 from support.cli import UserError
 from support.files import read_text
 
@@ -16,7 +15,7 @@ Row = dict[str, str]  # a role and its cell. "where" is the file and the row's n
 
 
 def column_name(cell: str) -> str:
-    return "_".join(cell.lower().split())
+    return "_".join(cell.lower().replace("-", " ").split())
 
 
 def find_header(lines: list[str], choices: Sequence[Columns], optional: Collection[str]) -> tuple | None:

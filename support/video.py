@@ -14,12 +14,10 @@ from decimal import Decimal
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
-
 import av
 import kornia_rs
 import numpy as np
 from PIL import Image, ImageOps
-
 from support.cli import UserError, first_line
 from support.files import Cache
 
@@ -197,13 +195,14 @@ def upright(frame: Any) -> np.ndarray:
 
 def content_stamp(clip: Clip, cache: Cache) -> int:
     """A checksum of every byte of a clip's files, and of which part the clip is. Copying and renaming keep it."""
-    files = frame_files(clip.path) if clip.path.is_dir() else [str(clip.path)]
+    folder = str(clip.path) if clip.path.is_dir() else ""
 
     def checksums() -> Iterator[bytes]:
-        for name in files:
+        for name in frame_files(clip.path) if folder else files:
             with open(name, "rb") as file:
                 yield hashlib.file_digest(file, "sha256").digest()
 
+    files = [f"{folder}/{name}" for name in sorted(frame_names(clip.path))] if folder else [str(clip.path)]
     whole = cache.get(files, "content", lambda: hashlib.sha256(b"".join(checksums())).digest())
     part = (round(1000 * clip.times[0]) if clip.span else 0, clip.frames)
     return int.from_bytes(hashlib.sha256(whole + repr(part).encode()).digest()[:8], signed=True)

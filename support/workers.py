@@ -6,10 +6,8 @@ import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
-
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
-
 from support import ranks
 from support.cli import UserError
 

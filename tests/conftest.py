@@ -1,10 +1,8 @@
 import shutil
-
 import pytest
 import torch
 from helpers import CPU, call, describe_flags, finetune_flags, pretrain_flags, write_inputs
 from hypothesis import settings
-
 import describe
 import finetune
 import pretrain

@@ -5,14 +5,12 @@ first_step.py INPUTS OUT     alone, or under torchrun
 
 import sys
 from pathlib import Path
-
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from helpers import call, pretrain_flags  # noqa: E402
-
 import finetune  # noqa: E402
 import pretrain  # noqa: E402
 from model import MMSLT  # noqa: E402

@@ -5,12 +5,10 @@ import shutil
 import tempfile
 from pathlib import Path
 from types import ModuleType
-
 import pytest
 import torch
 import transformers as hf
 from jobs import ROOT
-
 from benchmarks import synthetic
 from support import standin
 from support.checkpoint import Checkpoint

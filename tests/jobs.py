@@ -15,7 +15,6 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent

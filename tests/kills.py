@@ -17,7 +17,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from helpers import describe_flags, differing, finetune_flags, pretrain_flags, saved, write_inputs  # noqa: E402
 from jobs import Job  # noqa: E402
-
 from support.files import read_log  # noqa: E402
 
 

@@ -6,12 +6,10 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
-
 import pytest
 import torch
 from helpers import CPU, LENGTHS, SHARED, call, clips_of, needs_shared, pretrain_flags, refusal, saved, texts_of
 from jobs import launch
-
 import describe
 import evaluate
 import pretrain

@@ -1,10 +1,8 @@
 """The benchmark runs, at toy size. Nothing here looks at a time."""
 
 import json
-
 import pytest
 from jobs import launch
-
 from benchmarks import run, synthetic
 from benchmarks.measure import Bench
 

@@ -4,12 +4,10 @@ import json
 import subprocess
 import sys
 from itertools import islice
-
 import pytest
 import torch
 from helpers import ROOT, call, describe_flags, finetune_flags, pretrain_flags
 from jobs import Job, launch
-
 import describe
 import evaluate
 from support.files import connect, read_log

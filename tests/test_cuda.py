@@ -1,6 +1,5 @@
 import json
 from functools import partial
-
 import pytest
 import torch
 from helpers import describe_flags, finetune_flags, pretrain_flags

@@ -2,10 +2,8 @@ import gzip
 import os
 import pickle
 import shutil
-
 import pytest
 from helpers import SHARED, call, describe_flags, finetune_flags, needs_shared, pretrain_flags, refusal
-
 import data
 import describe
 import evaluate
@@ -187,7 +185,7 @@ def listing(capsys, *flags):
 
 @pytest.mark.parametrize(
     "separator, times",
-    [(",", "0 0.8 0.8 2.4"), (";", "0 0,8 0,8 2,4"), ("\t", "00:00:00,000 00:00:00,800 00:00.8 0:00:02.400")],
+    [(",", "0 0.8 8E-01 2.4"), (";", "0 0,8 0,8 2,4"), ("\t", "00:00:00,000 00:00:00,800 00:00.8 0:00:02.400")],
 )
 def test_start_and_end_select_the_frames(tmp_path, capsys, separator, times):
     clip(tmp_path / "a.mp4", 60)
@@ -218,12 +216,13 @@ def test_a_bad_range_is_refused_by_row(tmp_path, row, cause):
 
 def test_one_table_with_other_columns_through_every_command(inputs, tmp_path, capsys):
     clip(tmp_path / "videos/talk.mp4", 50)
+    put(tmp_path / "videos/talk.gif", "a preview")
     splits = ["train"] * 4 + ["valid", "Val", "test"]
     rows = [f"v{n}\ttalk\t{n / 5}\t{(n + 1) / 5}\train {'in ' * n}the north\t{s}" for n, s in enumerate(splits)]
     put(tmp_path / "all.tsv", "\n".join(["vid\tyid\tstart\tend\traw-text\tsplit", *rows]))
     source, out = ["--data", tmp_path / "all.tsv", "--frames", tmp_path / "videos"], tmp_path / "run"
     assert "has vid, yid, start, end, raw-text, split; name them with --columns" in refusal(data, *source)
-    assert "needs the columns yid and raw-text and begin" in refusal(
+    assert "needs the columns yid and raw_text and begin" in refusal(
         data, *source, "--columns", "video=yid,text=raw-text,start=begin"
     )
     source += ["--columns", "video=yid,text=raw-text"]
@@ -274,3 +273,29 @@ def test_uni_signs_labels(tmp_path):
     (tmp_path / "labels.dev").write_bytes(gzip.compress(pickle.dumps(labels)))
     clip(tmp_path / "sentence-crop/S1.mp4", 3)
     assert listed(opened(tmp_path), "dev") == [("S1", 3, "你好")]
+
+
+@pytest.mark.parametrize(
+    "table, advice, mended, flags",
+    [
+        ("video,text\nframes,well, yes", "put quotes around", 'video,text\nframes,"well, yes"', []),
+        ("video,text,by\nframes,well, yes\nb,no", "fill each row", 'video,text,by\nframes,"well, yes",\nb,no,', []),
+        (
+            'video,text\nframes,"Hi" she said',
+            "double it, and quote its cell",
+            'video,text\nframes,"""Hi"" she said"',
+            [],
+        ),
+        ("video,text,text\nframes,a,b", "rename one", "video,text,gloss\nframes,a,b", []),
+        ("id,words\nframes,a", "--columns video=A,text=B", None, ["--columns", "video=id,text=words"]),
+        ("video,start,end,text\nframes,0,1,a", "need --fps", None, ["--fps", 2]),
+        ("video,text\ntwo,a", "could be two.mov or two.mp4; name one", "video,text\ntwo.mov,a", []),
+    ],
+)
+def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
+    clip(tmp_path / "frames"), clip(tmp_path / "b.mp4"), clip(tmp_path / "two.mp4")
+    shutil.copy(tmp_path / "two.mp4", tmp_path / "two.mov")
+    put(tmp_path / "test.csv", table)
+    assert advice in refusal(data, "--data", tmp_path)
+    put(tmp_path / "test.csv", mended or table)
+    call(data, "--data", tmp_path, *flags)

@@ -1,11 +1,9 @@
 import shutil
-
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from helpers import CPU, call, clips_of, describe_flags, refusal, store_of, texts_of
-
 import describe
 from benchmarks import synthetic
 from support import descriptions, files

@@ -4,9 +4,7 @@ import ast
 import importlib
 import re
 import shlex
-
 from helpers import ROOT
-
 from support.cli import parse
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -4,7 +4,6 @@ import io
 import json
 import shutil
 from fractions import Fraction
-
 import av
 import numpy as np
 import pytest
@@ -13,11 +12,11 @@ from helpers import SHARED, call, needs_shared, open_clips, pretrain_flags, refu
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-
 import data
 import evaluate
 import pretrain
 import translate
+from benchmarks import synthetic
 from model import Config
 from support import video
 from support.cli import UserError
@@ -132,6 +131,16 @@ def test_a_range_is_the_same_slice_in_every_container(recordings, first, count):
 @pytest.mark.parametrize("span", [(8, 9), (7, 8.2), (500, 501), (3, 2), (2, 2)])
 def test_a_range_outside_the_video_is_refused(recordings, span):
     assert all("is not within" in Clip("", path, span=span, fps=25).checked().problem for path in recordings)
+
+
+def test_a_video_without_true_timestamps_is_read_whole_and_never_cut(tmp_path):
+    with av.open(record(tmp_path / "a.avi", range(60), g="20", bf="3")) as container:  # AVI cannot say B-frames' times
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+    assert numbers(*open_clips([tmp_path / "a.avi"])) == list(range(60))
+    with pytest.raises(UserError, match="convert it to mp4"):
+        numbers(*open_clips([tmp_path / "a.avi"], span=(1.2, 2)))
+    synthetic.write_video(tmp_path / "a.mp4", frames)
+    assert numbers(*open_clips([tmp_path / "a.mp4"], span=(1.2, 2))) == list(range(30, 50))
 
 
 def test_a_range_reads_only_its_part_of_a_long_video(tmp_path, monkeypatch):

@@ -8,12 +8,10 @@ import subprocess
 import sys
 import tarfile
 from contextlib import closing
-
 import pytest
 import torch
 from helpers import ROOT, call, clips_of, describe_flags, finetune_flags, pretrain_flags, refusal, saved, texts_of
 from PIL import Image
-
 import describe
 import evaluate
 import finetune

@@ -1,12 +1,10 @@
 import math
 from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-
 import pretrain
 from data import Batch
 from finetune import translation_loss

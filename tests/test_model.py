@@ -1,14 +1,12 @@
 import ast
 import copy
 import math
-
 import pytest
 import torch
 import transformers as hf
 from helpers import CPU, ROOT, SHARED, needs_shared
 from hypothesis import given
 from hypothesis import strategies as st
-
 from benchmarks import baseline, synthetic
 from finetune import translation_loss
 from model import MMSLT, Config, ModalityAdapter, TextEncoder, VisualEncoder, average, freeze

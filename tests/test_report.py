@@ -2,11 +2,9 @@ import html
 import json
 import re
 import shutil
-
 import numpy as np
 from helpers import call, clips_of, refusal, texts_of
 from PIL import Image
-
 import evaluate
 from benchmarks import synthetic
 from support.report import marked

@@ -5,13 +5,11 @@ import os
 import shutil
 import signal
 import time
-
 import pytest
 import torch
 from helpers import call, differing, finetune_flags, fork, pretrain_flags, refusal, saved
 from jobs import Job
 from kills import survive
-
 import finetune
 import pretrain
 from support import files

@@ -1,12 +1,10 @@
 import json
 from itertools import combinations
-
 import pytest
 from helpers import SHARED, call, needs_shared, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from sacrebleu.metrics import BLEU
-
 import evaluate
 from evaluate import results, rouge_l, score
 
@@ -90,6 +88,7 @@ def test_an_empty_hypothesis_counts_in_any_kind_of_file(flags, capsys, hyp, ref)
         ("a\nb\nc\n", "a\n\nc\n", "line 2"),
         ("x\ta\ny\tb\n", "x\ta\nz\tb\n", "same clips"),
         ("", "", "no sentences"),
+        ("", "a\n", "has 0 sentences"),
         ("a " * 6000, "a", "over 5000 words"),
     ],
 )
@@ -147,6 +146,7 @@ REF = ["the bus is late again today", "we will walk to the station", "please tak
         ('{{"id": {n}, "text": "{text}"}}', "JSON"),
         ('  "clip{n}": "{text}",', "JSON"),
         ("['{text}']", "JSON"),
+        ('"{text}"', "JSON"),
         ("{n}. {text}", "an id"),
         ("{n} {text}", "an id"),
         ("{n},{text}", "an id"),

@@ -15,13 +15,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import BytesIO
 from pathlib import Path
 from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from helpers import call, clips_of, describe_flags, refusal, texts_of
 from huggingface_hub import snapshot_download
 from PIL import Image
-
 import describe
 from benchmarks import synthetic
 from demo import MLLM, draw

@@ -1,10 +1,8 @@
 import csv
 import io
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-
 from support.cli import UserError
 from support.tables import read_table
 

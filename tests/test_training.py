@@ -3,13 +3,11 @@
 import json
 import re
 import shutil
-
 import pytest
 import torch
 from helpers import call, differing, finetune_flags, pretrain_flags, refusal, saved
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
 import describe
 import evaluate
 import finetune

@@ -3,13 +3,11 @@
 import io
 import json
 import shutil
-
 import pytest
 import sentencepiece
 import torch
 import transformers as hf
 from helpers import CPU, LENGTHS, WORDS, call, finetune_flags, open_clips, pretrain_flags, refusal
-
 import data
 import finetune
 import pretrain

@@ -1,6 +1,5 @@
 import shutil
 import struct
-
 import av
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from helpers import open_clips
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-
 import data
 from benchmarks import baseline, synthetic
 from model import Config
@@ -186,6 +184,7 @@ def test_full_shared_memory_is_an_error_and_drops_no_clip(tmp_path, monkeypatch)
     monkeypatch.setattr(torch.Tensor, "share_memory_", full)
     with pytest.raises(UserError, match="shared memory is full"):
         list(data.Loader(Config(image_size=32), workers=2).batches(open_clips([tmp_path] * 2), 2))
+    assert list(data.Loader(Config(image_size=32), workers=0).batches(open_clips([tmp_path] * 2), 2))  # as it advises
 
 
 def test_the_cache_is_bounded_and_changes_no_batch(tmp_path, monkeypatch):

@@ -8,7 +8,6 @@ import shutil
 import signal
 import sqlite3
 import time
-
 import numpy as np
 import pytest
 import torch
@@ -27,7 +26,6 @@ from helpers import (
 from jobs import Job, launch
 from PIL import Image
 from test_resume import interrupt
-
 import describe
 import evaluate
 import finetune
@@ -118,6 +116,7 @@ def test_one_week(inputs, tmp_path, capsys):
         assert results[-1] == (tmp_path / "fresh/eval/test.json").read_bytes()
         shutil.rmtree(tmp_path / "fresh")
     assert sorted(path.read_bytes() for path in out.glob("eval/*.json")) == sorted(set(results))
+    assert "Stage 1:" not in (out / "eval/test.html").read_text("utf-8")  # the folder's stage 1 is another by now
     assert len(list(out.glob("eval/test*"))) == 12 and contents(out / "pretrain-monday") == earlier
 
 
@@ -304,3 +303,21 @@ def test_another_encoder_keeps_the_texts_as_advised(inputs, out, capsys):
     call(describe, *flags, *advised(refusal(describe, *flags), "--texts-from"), "--out", out / "other")
     assert "with 0 new descriptions and 105 new features" in capsys.readouterr().err
     assert "--texts-from" not in refusal(describe, *flags, "--prompt", 1)
+
+
+@pytest.mark.parametrize(
+    "flags, advice, script, way",
+    [
+        ("--batch-size 9", "lower --batch-size", pretrain, "--batch-size 8 --no-mapper --no-video"),
+        ("--no-video", "needs --no-mapper", pretrain, "--no-video --no-mapper"),
+        (
+            "--no-mapper --align none",
+            "finetune.py --from-scratch",
+            finetune,
+            "--no-mapper --from-scratch --max-new-tokens 4",
+        ),
+    ],
+)
+def test_the_advice_on_a_flag_works(inputs, out, flags, advice, script, way):
+    assert advice in refusal(pretrain, *pretrain_flags(inputs, out), *flags.split())
+    call(script, *pretrain_flags(inputs, out), *way.split())

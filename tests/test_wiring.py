@@ -5,7 +5,6 @@ import math
 import signal
 from dataclasses import dataclass
 from typing import Annotated
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -19,11 +18,11 @@ from helpers import (
     finetune_flags,
     fork,
     pretrain_flags,
+    refusal,
     saved,
 )
 from jobs import launch
 from test_resume import interrupt
-
 import finetune
 import model as networks
 import pretrain
@@ -108,7 +107,7 @@ def test_three_steps_equal_the_plain_reference(script, agrees):
 MISTAKES = [
     ("optimizer.zero_grad()", "pass"),
     ("cosine(state.step, steps, args.lr)", "args.lr"),
-    ("decay_groups(model, args.weight_decay)", "decay_groups(model, 0.0)"),
+    (", args.weight_decay), args.lr", ", 0.0), args.lr"),
     ("net.train()", "net.eval()"),
 ]
 
@@ -171,6 +170,11 @@ def test_a_weight_that_no_loss_reaches_stays_as_it_is_on_two_ranks(inputs, out):
     one, two = (saved(out / count, "pretrain", "last").tensors for count in "12")
     assert torch.equal(one["idle.weight"], two["idle.weight"]) and one.keys() == two.keys()
     assert "optimizer.idle.weight.step" not in two and two["optimizer.head.weight.step"] == 1
+
+
+def test_a_weight_that_no_checkpoint_would_hold_is_refused(inputs, out):
+    script = edited(pretrain, ("        self.psi_te =", "        self.head = nn.Linear(2, 2)\n        self.psi_te ="))
+    assert "create it in model.py" in refusal(script, *pretrain_flags(inputs, out))
 
 
 def test_a_bug_in_the_model_keeps_its_traceback(inputs, out, monkeypatch):
