@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -31,16 +30,14 @@ for folder in (__path__[0], os.path.join(__path__[0], "support")):
 
 class Build(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        root, self.folder = Path(self.root), Path(tempfile.mkdtemp())
+        self.temporary = tempfile.TemporaryDirectory()  # removed when the build ends
+        root, folder = Path(self.root), Path(self.temporary.name)
         if version == "editable":
             init = EDITABLE.format(prefixed=inspect.getsource(prefixed), scripts=SCRIPTS, root=self.root)
         else:
             init = '"""MMSLT, a gloss-free sign language translator."""\n'
-            (self.folder / "support").mkdir()
+            (folder / "support").mkdir()
             for file in [*(root / f"{name}.py" for name in SCRIPTS), *root.glob("support/*.*")]:
-                (self.folder / file.relative_to(root)).write_text(prefixed(file.read_text("utf-8"), SCRIPTS), "utf-8")
-        (self.folder / "__init__.py").write_text(init, "utf-8")
-        build_data["force_include"][str(self.folder)] = "mmslt"
-
-    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
-        shutil.rmtree(self.folder)
+                (folder / file.relative_to(root)).write_text(prefixed(file.read_text("utf-8"), SCRIPTS), "utf-8")
+        (folder / "__init__.py").write_text(init, "utf-8")
+        build_data["force_include"][str(folder)] = "mmslt"

@@ -99,9 +99,7 @@ class Batch(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some or all frames of one clip."""
-
-    frames: Tensor  # resized
+    frames: Tensor  # some or all of one clip, resized
     D: Tensor | None
     shape: Pair  # as recorded
 

@@ -48,7 +48,7 @@ def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor
     """Eq. (7), label-smoothed, as a mean over the global batch's tokens. It skips padding, labelled IGNORE."""
     total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), label_smoothing=smoothing, reduction="sum")
     # Ranks hold unequal numbers of tokens and DDP averages over ranks, so each divides by the average number.
-    return total / ranks.mean((labels != IGNORE).sum())
+    return total / ranks.all_gather((labels != IGNORE).sum()[None]).float().mean()
 
 
 class SLT(nn.Module):

@@ -131,7 +131,7 @@ def clips_in(name: str, args: Options) -> list[Clip]:
         return Dataset(replace(args, data=name), needs_text=False).checked(args.split)
     inside = [Path(name, entry) for entry in entries(Path(name))]
     clips = [path for path in inside if path.suffix.lower() in VIDEOS or path.is_dir()]
-    is_one_clip = not clips or sum(path.suffix.lower() in IMAGES for path in inside) > len(clips) + 1  # not thumbnails
+    is_one_clip = not clips or sum(path.suffix.lower() in IMAGES for path in inside) > 10 * len(clips)  # not thumbnails
     return [open_clip(path, args.fps) for path in ([name] if is_one_clip else clips)]
 
 
@@ -139,6 +139,7 @@ def clips_in(name: str, args: Options) -> list[Clip]:
 def main(args: Options) -> None:
     device = ranks.start()
     saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
+    args.typed.add("data")  # these clips are not the checkpoint's
     saved.inherit_settings(args, ("columns", "fps"))
     if not (clips := [clip for name in args.clips for clip in clips_in(name, args)]):
         raise UserError("name at least one video, folder or table with clips.")

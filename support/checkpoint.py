@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zlib
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -119,8 +120,9 @@ class Checkpoint:
         for name in (name for name in names if name in self.settings):
             old, new = self.settings[name], getattr(args, name, None)
             if name not in args.typed:
-                if not (name == "frames" and "data" in args.typed):  # another data set has its own frames
-                    setattr(args, name, old)
+                if "data" in args.typed and name in ("frames", "columns"):  # other data has its own frames and times
+                    old = re.sub(r"\w+ *= *(,|$)", "", old) if old and name == "columns" else None
+                setattr(args, name, old)
             elif old != new and old != os.path.abspath(str(new)):
                 say(f"{flag(name, new)} overrides the checkpoint's {name} ({old}).")
 

@@ -115,8 +115,7 @@ def first_line(error: BaseException) -> str:
 
 def out_of_memory(error: BaseException | None) -> bool:
     """On a GPU, or on a CPU."""
-    kind = f"{type(error).__name__}: {error}"
-    return isinstance(error, RuntimeError) and bool(re.search("OutOfMemory|out of memory|can't allocate memory", kind))
+    return isinstance(error, RuntimeError) and bool(re.search("(?i)out ?of ?memory|t allocate memory", repr(error)))
 
 
 def stop(number: int, frame: object = None) -> None:

@@ -258,7 +258,7 @@ class Dataset:
 
     def checked(self, split: str | None, cache: Cache | None = None) -> list[Clip]:
         """The split's clips, each either opened or with its problem."""
-        clips, cache = self.rows(split), cache or Cache()
+        clips, cache = self.rows(split), Cache() if cache is None else cache
         for clip in progress([clip for clip in clips if not clip.problem], "opening", unit="clip", delay=2):
             if not clip.name:
                 clip.problem = f"{clip.where}: the clip's name is empty"

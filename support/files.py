@@ -66,27 +66,24 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in read_text(path).splitlines()] if path.exists() else []
 
 
-class Cache:
+class Cache(dict):
     """What was worked out from files, for as long as the file system says that they are untouched."""
 
-    def __init__(self) -> None:
-        self.known: dict[bytes, bytes] = {}
-
-    def get(self, paths: Sequence[Any], question: object, work: Callable[[], bytes]) -> bytes:
+    def answer(self, paths: Sequence[Any], question: object, work: Callable[[], bytes]) -> bytes:
         stats = [(stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino, stat.st_size) for stat in map(os.stat, paths)]
         if time.time_ns() - max(stats)[0] < 2e9:  # another edit within the same tick of the clock would not show
             return work()
         key = hashlib.sha256(repr((question, stats)).encode()).digest()
-        return self.known.get(key) or self.known.setdefault(key, work())
+        return self.get(key) or self.setdefault(key, work())
 
     @contextmanager
     def kept_in(self, folder: Path) -> Iterator["Cache"]:
         folder.mkdir(parents=True, exist_ok=True)
         with connect(folder / ".cache") as db:
             db.execute("CREATE TABLE IF NOT EXISTS known (key BLOB PRIMARY KEY, value BLOB)")
-            self.known = dict(db.execute("SELECT * FROM known"))
+            self.update(db.execute("SELECT * FROM known"))
             try:
                 yield self
             finally:
-                db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", self.known.items())
+                db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", self.items())
                 db.commit()

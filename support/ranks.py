@@ -102,13 +102,6 @@ def all_gather(x: Tensor) -> Tensor:
     return AllGather.apply(x.contiguous()) if SIZE > 1 else x
 
 
-def mean(x: Tensor) -> Tensor:
-    x = x.detach().to(torch.float32, copy=True)
-    if SIZE > 1:
-        dist.all_reduce(x)
-    return x / SIZE
-
-
 def step_seed(seed: int, step: int) -> int:
     """Another seed for each step and rank. It follows from the step, so a resumed run draws the same dropout."""
     return zlib.crc32(str([seed, step, RANK]).encode())

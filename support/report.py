@@ -6,6 +6,7 @@ import functools
 import io
 import json
 import zlib
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 import jinja2
@@ -46,8 +47,10 @@ def page(found: dict, metrics: dict, examples: list[dict], similarity: dict, vie
     checkpoint = Path(found["checkpoint"]).absolute()
     run = checkpoint.parent.parent if checkpoint.parent.name == "finetune" else checkpoint  # a file holds no logs
     matrices = {"After stage 2, which does not train on this loss": similarity}
-    stage_1 = [x for path in run.glob("pretrain/????.safetensors") for x in read_ours(path)[1]["ancestors"]]
-    rerun = stage_1 and found["stage_1"] not in stage_1  # then the folder's curves are not this checkpoint's
+    rerun = True  # whether the folder's stage 1, and so its curves, may be another than this checkpoint's
+    with suppress(UserError):
+        stage_1 = [x for path in run.glob("pretrain/????.safetensors") for x in read_ours(path)[1]["ancestors"]]
+        rerun = bool(stage_1) and found["stage_1"] not in stage_1
     if not rerun and (stored := run / "pretrain/similarity.json").exists():
         matrices = {"After stage 1, on the first dev batch": json.loads(read_text(stored))} | matrices
     ranked, n = sorted(examples, key=lambda example: -example["rouge"]), max(1, min(EACH, len(examples) // 3))

@@ -1,6 +1,7 @@
 """Files of sentences to score: a table, or a sentence a line, each perhaps after its clip's name and a tab or a bar."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 from support.cli import UserError
@@ -10,13 +11,15 @@ from support.tables import find_header, read_table
 from support.video import VIDEOS
 
 EXTENSION = "(?i:" + "|".join(map(re.escape, VIDEOS)) + r")\b"
+LABEL = r"(?i:id|name|video|text|sentence|pred\w*|hyp\w*|ref\w*|translation|target|truth|output)"
 # What programs write around a sentence. On most lines of both files, it would count as matching words.
 NOT_WORDS = {
-    "markup": r"^<(?!unk>)[^>]*>|</\w+>",
+    "markup": r"^<(?!unk>)[^>]*>|<(?!unk>)/?\w+>|\[[A-Z]+\]|\b[a-z]{2}_[A-Z]{2}\b",
     "JSON": r"""^[\[{](\s*["'{\[].*)?$|^[\]}],?$|^".*",?$|^"[^"]*":""",
-    "a label": r"^[\w-]+( [\w-]+)? *(:(?!\d\d\b)|=|-?>)|^\[[^]]*\]",
-    "an id": rf"\S*{EXTENSION}|^\S*(_|\d[.):,;](?!\d)|[A-Za-z][-/]?0\d|\w-\w*\d|-->)\S*|^0\d\S*|\(\S*\d\S*\)$",
-    "a further column": r"\S*\t\S*",
+    "a label": rf"^([\w-]+( [\w-]+)?|(\S+ ){{2,4}}{LABEL}) *(:(?!\d\d\b)|=|-?>)|^\[[^]]*\]",
+    "an id": rf"\S*{EXTENSION}|^\S*(_|\d[.):,;](?!\d)|\w-\w*\d|-->)\S*|\(\S*\d\S*\)$"  # a.mp4, a_1, 1., (a1)
+    r"|^(0\d|#\d|\d{4})\S*|^[A-Za-z]+\d+(?= \D*$)|^(?a:[\w-]+),(?=[^\s\d])",  # 01, clip1, and a CSV cell
+    "a further column": r"\S*\t\S*|^-?\d+\.\d+$",
 }
 
 
@@ -31,8 +34,9 @@ def read_sentences(path: Path, args: DataOptions, split: str | None = None) -> S
     """`split` picks from a table that holds several."""
     lines, choices = re.findall(r".*\n|.+", read_text(path)), column_choices(args)
     header, is_table = find_header(lines, *choices), path.suffix.lower() in (".csv", ".tsv")
+    is_header = "columns" in args.typed or re.fullmatch(rf"((\w+_)?{LABEL}\W+)+", "".join(lines[:1])[:99])
     # A sentence may list "video, text". It has a space after each comma, which a header has not.
-    if (header and (is_table or not re.search("[,;] ", lines[header[0]]))) or (is_table and "columns" in args.typed):
+    if (header and (is_table or not re.search("[,;] ", lines[header[0]]))) or (is_table and is_header):
         rows = read_table(path, *choices)
         rows = [row for row in rows if not split or split_named(row.get("split", split), row["where"]) == split]
         return Sentences([row["text"] for row in rows], [clip_name(row) for row in rows], str(path))
@@ -44,14 +48,14 @@ def read_sentences(path: Path, args: DataOptions, split: str | None = None) -> S
         parts = [[*re.split(r"\t" if "\t" in line else r"\|", line, maxsplit=1), ""] for line in filled]
         names, lines = [part[0].strip() for part in parts], [part[1] for part in parts]
     texts = [line.strip() for line in lines]
-    check_only_words([text for text in texts if text], path)
+    check_only_words([unicodedata.normalize("NFKC", text[:999]) for text in texts if text], path)
     return Sentences(texts, names, str(path))
 
 
 def check_only_words(texts: list[str], path: Path) -> None:
     numbers = [text.split()[0] for n, text in enumerate(texts) if text.split()[0] in (str(n), str(n + 1))]
     for kind, pattern in NOT_WORDS.items():
-        found = [match[0] for text in texts if (match := re.search(pattern, text[:999]))] + numbers * (kind == "an id")
+        found = [match[0] for text in texts if (match := re.search(pattern, text))] + numbers * (kind == "an id")
         if len(found) > 2 * len(texts) / 3:
             advice = "leave only the sentences, or put them in a table with the columns video and text"
             raise UserError(f"most lines of {path} hold {kind}, such as {found[0][:60]!r}; {advice}.")

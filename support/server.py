@@ -22,13 +22,6 @@ class NoDescription(UserError):
     """The server works, but has nothing to say of this frame."""
 
 
-def seconds_to_wait(retry_after: str) -> float:
-    """That header holds seconds or a date."""
-    if date := parsedate_tz(retry_after):
-        return mktime_tz(date) - time.time()
-    return float(retry_after) if re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", retry_after) else 0.0
-
-
 def ask(job: Any, args: Any) -> tuple[int, str, bool]:
     """A job's id, its description, and whether that was cut at --max-new-tokens."""
     Image.fromarray(job.frames[0]).save(png := io.BytesIO(), "PNG", compress_level=1)  # lossless, as for a local MLLM
@@ -56,7 +49,10 @@ def ask(job: Any, args: Any) -> tuple[int, str, bool]:
             cause = f"{error.code}: {' '.join(error.read(300).decode(errors='replace').split())}"
             if (error.code < 500 and error.code not in (408, 409, 429)) or "insufficient_quota" in cause:
                 raise UserError(f"{args.server} refused the request for {job.where} ({cause}).") from None
-            wait = max(wait, seconds_to_wait(error.headers.get("Retry-After", "")))
+            if date := parsedate_tz(after := error.headers.get("Retry-After", "")):  # it is a date, or seconds
+                wait = max(wait, mktime_tz(date) - time.time())
+            elif re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?", after):
+                wait = max(wait, float(after))
         except Exception as error:  # refused, timed out, cut off, or not JSON
             cause = first_line(error)
     raise kind(f"{args.server} failed {args.retries + 1} times on {job.where} ({cause}); run again to resume.")

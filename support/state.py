@@ -104,7 +104,7 @@ def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any = None, 
 
 
 class State:
-    bar: Any
+    bar: Any = None
     board: Any = None
 
     def __init__(self, args: RunOptions, model: MMSLT, data: tuple, parent: Checkpoint | None, parts: dict) -> None:
@@ -152,7 +152,8 @@ class State:
         ends_epoch = self.step % self.steps_per_epoch == 0
         may_save = bool(due or stopping or ends_epoch)
         if may_save or self.step % 20 == 0 or not torch.cuda.is_available():  # to read a loss is to wait for the GPU
-            self.sums = {name: ranks.mean(torch.tensor(float(total))).item() for name, total in self.sums.items()}
+            each = ranks.collect([{name: float(total) for name, total in self.sums.items()}])
+            self.sums = {name: sum(sums.get(name, 0.0) for sums in each) / ranks.SIZE for name in each[0]}
             self.check_finite(self.sums, checkpoint.trained(self.model) if may_save else {})
             self.bar.set_postfix(epoch=self.epoch + 1, refresh=False, **self.mean_losses())
         self.bar.update()

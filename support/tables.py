@@ -26,7 +26,7 @@ def find_header(lines: list[str], choices: Sequence[Columns], optional: Collecti
             names = list(map(column_name, cells))
             for columns in choices:
                 if all(name in names or role in optional for role, name in columns.items()):
-                    return index, separator, names, {role: name for role, name in columns.items() if name in names}
+                    return index, separator, names, columns
     return None
 
 
@@ -41,7 +41,10 @@ def read_table(path: Path, choices: Sequence[Columns], optional: Collection[str]
     start, separator, header, columns = found
     if twice := [name for name in columns.values() if header.count(name) > 1]:
         raise UserError(f"{path} has two columns called {twice[0]}; rename one.")
-    at = {role: header.index(name) for role, name in columns.items()}
+    at = {role: header.index(name) for role, name in columns.items() if name in header}
+    timed = [name for name in header if re.match("(start|begin|end|stop)(_|time|$)", name)]
+    if timed and {"start", "end"} <= columns.keys() and not {"start", "end"} <= at.keys():
+        raise UserError(f"{path} has a column {timed[0]}; give --columns start=A,end=B, or start=,end= for no times.")
     width = 1 + max(index for index, name in enumerate(header) if name)
     # Only the strict reader refuses a stray quote. It would refuse a space after a quoted cell too.
     body = re.sub(f'(?m)((?:"[^"]*")+)(?: +(?=[{separator}]|$))?', r"\1", "".join(lines[start + 1 :]))

@@ -22,8 +22,8 @@ from support.cli import UserError, first_line
 from support.files import Cache
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
-VIDEOS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".gif")
-CONTAINERS = "mov,matroska,avi,gif"  # FFmpeg's names for those. A playlist could open other files or URLs.
+VIDEOS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".gif", ".3gp", ".mpg", ".mpeg", ".mts", ".wmv", ".flv")
+CONTAINERS = "mov,matroska,avi,gif"  # those that FFmpeg may read. A playlist could open other files or URLs.
 MAX_PIXELS = 8192 * 8192
 ROUNDING = 0.001  # of a time in a table, or in a webm file
 
@@ -47,7 +47,7 @@ class Clip:
         """Find its frames, or else its problem. Damage inside a file shows only if they are decoded."""
         try:
             if not len(self.times):
-                self.open(cache or Cache())
+                self.open(Cache() if cache is None else cache)
             for _ in read_frames(self) if decode else ():
                 pass
         except (UserError, OSError) as error:
@@ -63,10 +63,12 @@ class Clip:
         elif not self.path.is_file():
             raise UserError(f"{self.path} is missing.")
         else:
-            times = np.frombuffer(cache.get([self.path], self.span, lambda: timestamps(self).tobytes()))
+            times = np.frombuffer(cache.answer([self.path], self.span, lambda: timestamps(self).tobytes()))
             gaps = np.diff(times)
             self.fps = round(1 / gaps[gaps <= 1.5 * np.median(gaps)].mean(), 3) if gaps.all() and len(gaps) else None
-        self.times = times[(times >= start - ROUNDING) & (times < end - ROUNDING)]
+        first, last = np.searchsorted(times, [start - ROUNDING, end - ROUNDING])
+        is_held = 0 < first < len(times) and start + 1.5 / (self.fps or 25) < times[first] and start < end
+        self.times = times[first - is_held : last]  # at a varying rate, an earlier frame may still be on screen
         # A caption's end is often rounded up, so it may lie a frame past that of the video.
         if self.span and (not len(self.times) or math.inf > end > times[-1] + 2 / (self.fps or 25) + ROUNDING):
             raise UserError(f"{start:g} to {end:g} s is not within {self.path}.")
@@ -80,7 +82,9 @@ class Clip:
         """The frame that is on screen at each tick of that rate. All of them, if either rate is unknown."""
         if not (fps and self.fps):
             return list(range(self.frames))
-        ticks = self.times[0] + np.arange(max(1, round((np.ptp(self.times) + 1 / self.fps) * fps))) / fps
+        (start, end), over = self.span or (-math.inf, math.inf), self.times[-1] + 1 / self.fps
+        start, end = max(start, self.times[0]), end if math.inf > end > over + 1.5 / self.fps else over
+        ticks = start + np.arange(max(1, round((end - start) * fps))) / fps
         return (np.searchsorted(self.times, ticks + 0.49 / max(fps, self.fps)) - 1).tolist()  # allowing for jitter
 
 
@@ -136,10 +140,11 @@ def seconds(pts: Any, container: Any, stream: Any) -> Any:
 def decode(clip: Clip) -> Iterator[tuple[float, Any]]:
     """A video's frames with their times, from a little before the clip's start."""
     with open_video(clip) as (container, stream):
-        stream.cctx.options = {"max_pixels": str(MAX_PIXELS), "err_detect": "explode"}
+        is_h264 = stream.cctx.name == "h264"  # which marks damaged frames, and would fail on a healthy open GOP
+        stream.cctx.options = {"max_pixels": str(MAX_PIXELS), "err_detect": "0" if is_h264 else "explode"}
         stream.cctx.thread_count, before = 1, -math.inf
         for frame in container.decode(stream):
-            time = seconds(frame.best_effort_timestamp or 0, container, stream)
+            time = seconds(frame.pts or 0, container, stream)
             if frame.is_corrupt:
                 raise UserError(f"{clip.path} is damaged at {time:.2f} s.")
             if clip.span and time <= before:
@@ -164,8 +169,9 @@ def ffmpeg_warnings() -> Iterator[list]:
 def timestamps(clip: Clip) -> np.ndarray:
     """The rising times of a video's frames, from before the clip's start to after its end."""
     (start, end), listed = clip.span or (-math.inf, math.inf), []
-    # With no codec allowed there is no trial decoding, and opening is ten times quicker.
-    with ffmpeg_warnings() as log, open_video(clip, codec_whitelist="none") as (container, stream):
+    # With no codec allowed, opening is ten times quicker. But only an mp4 file then tells when it starts.
+    quick = {"codec_whitelist": "none"} if clip.path.suffix == ".mp4" or not clip.span else {}
+    with ffmpeg_warnings() as log, open_video(clip, **quick) as (container, stream):
         for packet in (packet for packet in container.demux(stream) if packet.size):
             time = math.nan if packet.pts is None else seconds(packet.pts, container, stream)
             listed.append((time, packet.is_keyframe, packet.is_discard))  # a trimmed video discards some
@@ -176,9 +182,9 @@ def timestamps(clip: Clip) -> np.ndarray:
         short = (stream.duration or 0) < stream.frames if kind == "avi" else stream.frames and not (listed or clip.span)
         if short or re.search(told, str(log)) or (kind == "gif" and b"\0;" not in clip.path.read_bytes()[-8:]):
             raise UserError(f"{clip.path} is truncated; copy or download it again.")
-    times = np.sort([time for time, _, discarded in listed if not (discarded or time < start - 1)])
-    first_key, gaps = next((time for time, is_key, _ in listed if is_key), math.inf), np.diff(times)
-    if len(gaps) and times[0] >= first_key and gaps.min() > np.median(gaps) / 2:
+    first_key = next((time for time, is_key, _ in listed if is_key), math.inf)
+    times = np.sort([time for time, _, discarded in listed if not (discarded or time < min(first_key, start - 1))])
+    if len(gaps := np.diff(times)) and times[0] >= first_key and gaps.min() > np.median(gaps) / 2:
         return times
     # Some of the packets may be no frames: hidden ones, or ones whose key frame was cut off. Only decoding tells.
     return np.sort([time for time, _ in islice(decode(clip), len(listed))])
@@ -203,7 +209,7 @@ def content_stamp(clip: Clip, cache: Cache) -> int:
                 yield hashlib.file_digest(file, "sha256").digest()
 
     files = [f"{folder}/{name}" for name in sorted(frame_names(clip.path))] if folder else [str(clip.path)]
-    whole = cache.get(files, "content", lambda: hashlib.sha256(b"".join(checksums())).digest())
+    whole = cache.answer(files, "content", lambda: hashlib.sha256(b"".join(checksums())).digest())
     part = (round(1000 * clip.times[0]) if clip.span else 0, clip.frames)
     return int.from_bytes(hashlib.sha256(whole + repr(part).encode()).digest()[:8], signed=True)
 

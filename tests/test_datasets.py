@@ -11,6 +11,7 @@ import finetune
 import pretrain
 import translate
 from benchmarks import synthetic
+from support.checkpoint import Checkpoint
 from support.cli import UserError
 from support.datasets import SPLITS, DataOptions, Dataset
 
@@ -289,6 +290,8 @@ def test_uni_signs_labels(tmp_path):
         ("video,text,text\nframes,a,b", "rename one", "video,text,gloss\nframes,a,b", []),
         ("id,words\nframes,a", "--columns video=A,text=B", None, ["--columns", "video=id,text=words"]),
         ("video,start,end,text\nframes,0,1,a", "need --fps", None, ["--fps", 2]),
+        ("video,Start (s),stop,text\nb,0,0.04,a", "start=A,end=B", None, ["--columns", "start=Start (s),end=stop"]),
+        ("video,start,duration,text\nb,7,1,a", "or start=,end=", None, ["--columns", "start=,end="]),
         ("video,text\ntwo,a", "could be two.mov or two.mp4; name one", "video,text\ntwo.mov,a", []),
     ],
 )
@@ -299,3 +302,10 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
     assert advice in refusal(data, "--data", tmp_path)
     put(tmp_path / "test.csv", mended or table)
     call(data, "--data", tmp_path, *flags)
+
+
+def test_times_that_a_checkpoint_ignored_count_in_other_data(tmp_path):
+    saved = Checkpoint(tmp_path, {}, {"settings": {"columns": "text=words,start=,end="}})
+    for typed, expected in [(set(), "text=words,start=,end="), ({"data"}, "text=words,")]:
+        saved.inherit_settings(args := DataOptions(typed), ("columns",))
+        assert args.columns == expected

@@ -118,6 +118,8 @@ def recordings(tmp_path_factory):
     codecs = {"a.mp4": "libx264", "a.mkv": "libx264", "a.webm": "libvpx-vp9", "a.avi": "mpeg4", "a.gif": "gif"}
     paths = [record(folder / name, range(200), codec=codec, g="20") for name, codec in codecs.items()]
     open_gop = {"x265-params": "keyint=20:open-gop=1:log-level=0"}
+    paths.append(record(folder / "c.mp4", range(200), **{"x264-params": "keyint=50:open-gop=1:scenecut=0:b-adapt=0"}))
+    paths += [record(folder / name, range(256, 456), g="20") for name in ("late.mkv", "late.mp4")]  # from 10.24 s on
     return [*paths, record(folder / "b.mp4", range(200), codec="libx265", **open_gop), folder / "frames"]
 
 
@@ -131,6 +133,23 @@ def test_a_range_is_the_same_slice_in_every_container(recordings, first, count):
 @pytest.mark.parametrize("span", [(8, 9), (7, 8.2), (500, 501), (3, 2), (2, 2)])
 def test_a_range_outside_the_video_is_refused(recordings, span):
     assert all("is not within" in Clip("", path, span=span, fps=25).checked().problem for path in recordings)
+
+
+@pytest.mark.parametrize("span", [(2, 3), (3, 4), (4, 6), (0, 8)])
+def test_a_range_of_a_screen_recording_has_the_frame_that_is_held(tmp_path, span):
+    [clip] = open_clips([record(tmp_path / "a.mp4", [*range(51), *range(125, 200)], g="20")], span=span)
+    assert numbers(clip, 25) == [50 if 50 < t < 125 else t for t in range(25 * span[0], 25 * span[1])]
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+def test_damage_inside_a_video_is_found(tmp_path, codec):
+    noise = np.random.default_rng(0).integers(256, size=(20, 64, 64, 3), dtype=np.uint8)
+    content = bytearray(record(tmp_path / "a.mp4", range(20), codec=codec, frame=noise.__getitem__).read_bytes())
+    with av.open(tmp_path / "a.mp4") as container:
+        packet = list(container.demux())[9]
+    content[packet.pos + packet.size // 2 : packet.pos + packet.size] = bytes(packet.size - packet.size // 2)
+    (tmp_path / "a.mp4").write_bytes(content)
+    assert "damaged" in Clip("", tmp_path / "a.mp4").checked(decode=True).problem
 
 
 def test_a_video_without_true_timestamps_is_read_whole_and_never_cut(tmp_path):
@@ -212,7 +231,8 @@ def test_one_bad_file_loses_no_other_result(inputs, trained, tmp_path, capsys, w
         shutil.copytree(inputs / "data" / name, tmp_path / name)
     (tmp_path / "test1/images0012.png").write_text("damaged")  # after a first piece of the clip has been read
     (tmp_path / "cut.mp4").write_bytes(record(tmp_path / "cut.mp4", range(9)).read_bytes()[:500])
-    assert "2 of 4 clips" in refusal(translate, tmp_path, "--out", trained, "--workers", workers)
+    (tmp_path / "old.wmv").write_text("of a kind that is not read")
+    assert "3 of 5 clips" in refusal(translate, tmp_path, "--out", trained, "--workers", workers)
     printed, translator = capsys.readouterr(), translate.Translator.load(trained / "finetune/best.safetensors")
     good = [tmp_path / "test0", tmp_path / "test2"]
     assert printed.out == "".join(f"{path}\t{translator.translate(path)}\n" for path in good)

@@ -37,6 +37,13 @@ def test_the_page_is_complete_self_contained_and_escaped(inputs, trained, out):
     assert all(part in page for part in ["Best", "Typical", "Worst", "augmentation", f"{found['rouge_l']:.2f}"])
 
 
+def test_a_damaged_stage_1_costs_only_its_curves(trained, out):
+    shutil.copytree(trained, out, dirs_exist_ok=True)
+    (out / "pretrain/last.safetensors").write_text("damaged")
+    call(evaluate, "--out", out, "--max-new-tokens", 4)
+    assert (out / "eval/test.html").read_text("utf-8").count("<polyline") == 3
+
+
 def test_the_page_stays_small_for_1000_clips(trained, out):
     for name, T in (("long", 8), ("short", 1)):
         (out / name).mkdir()

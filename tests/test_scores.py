@@ -140,6 +140,15 @@ REF = ["the bus is late again today", "we will walk to the station", "please tak
         ("sample: clip_00{n}.mp4, prediction: {text}", "a label, such as 'sample:'"),
         ("Ground Truth: {text}", "a label"),
         ("[pred] {text}", "a label"),
+        ("Sample {n} prediction: {text}", "a label"),
+        ("预测：{text}", "a label"),
+        ("{text} <pad> <pad>", "markup"),
+        ("{text} [SEP]", "markup"),
+        ("#{n} {text}", "an id"),
+        ("10{n}7 {text}", "an id"),
+        ("clip{n} {text}", "an id"),
+        ("dQwAwXWgXcQ,{text}", "an id"),
+        ("{text}\t-0.3{n}", "a further column"),
         ("clip{n}\thyp={text}", "a label"),
         ('<seg id="{n}">{text}</seg>', "markup"),
         ("{text} </s>", "markup"),
@@ -153,7 +162,7 @@ REF = ["the bus is late again today", "we will walk to the station", "please tak
         ("clip00{n} {text}", "an id"),
         ("S00{n}_P0_T0 {text}", "an id"),
         ("a{n}.mp4,{text}", "an id"),
-        ("de_DE {text}", "an id"),
+        ("de_DE {text}", "markup"),
         ("{text} (utt-{n})", "an id"),
         ("H-{n}\t-0.31\t{text}", "a further column"),
     ],
@@ -190,3 +199,9 @@ def test_the_tokenizer_is_sacrebleus_and_shows_in_the_signature(flags, capsys):
 def test_a_handful_of_sentences_gives_no_small_p(n):
     found = results(["a b c d"] * n, ["a b c d"] * n, ["w x y z"] * n, evaluate.Options())["comparison"]
     assert [found[key]["p"] for key in evaluate.METRICS] == pytest.approx([2 / 2**n] * 5, abs=0.03)  # the sign test's
+
+
+@pytest.mark.parametrize("table", ["id\tprediction\na\train\n", "text\nrain\n"])
+def test_an_unknown_header_is_no_sentence(tmp_path, table):
+    (tmp_path / "a.tsv").write_text(table)
+    assert "needs the columns" in refusal(evaluate, "--hyp", tmp_path / "a.tsv", "--ref", tmp_path / "a.tsv")
