@@ -194,7 +194,7 @@ def open_training_data(args: RunOptions, described: bool) -> Any:
         args.frame_rate = statistics.median_low(clip.fps or 0 for clip in train) or None
         args.aspect = statistics.median_low(w / h for h, w, _ in shapes)
     if not args.frame_rate:
-        say("The clips' frame rate is not known, so no video will be resampled for this model; --fps gives it.")
+        say("The clips' frame rate is not known, so this model will resample no video; a new run can be given --fps.")
     if long := sum(len(clip.at_rate(args.frame_rate)) > MAX_FRAMES for clip in train):
         say(f"Thinning {long} of {len(train)} training clips evenly to {MAX_FRAMES} frames.")
     if descriptions := open_descriptions(args, train + dev) if described else None:

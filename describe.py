@@ -96,7 +96,7 @@ class MLLM:
         inputs = inputs.to(self.model.device, self.model.dtype)
         tokens = self.model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=self.args.max_new_tokens)
         tokens = tokens[:, inputs.input_ids.shape[1] :].cpu()
-        cut = ~torch.isin(tokens, torch.tensor(self.model.generation_config.eos_token_id)).any(1)
+        cut = ~torch.isin(tokens, torch.tensor(self.model.generation_config.eos_token_id or -1)).any(1)
         texts = [text.strip() for text in self.processor.batch_decode(tokens, skip_special_tokens=True)]
         return list(zip([job.id for job in jobs], texts, cut.tolist(), strict=True))
 

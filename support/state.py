@@ -217,7 +217,7 @@ class State:
         if changed := differences(saved.info["identity"], self.identity):
             advice = f"go on as it began with --checkpoint {path}, " * changed.startswith(PARENT) + AFRESH
             raise UserError(f"{self.folder} holds a run with other settings ({changed}); {advice}.")
-        self.ancestors = list(dict.fromkeys(self.ancestors + saved.info["ancestors"]))
+        self.ancestors = list(dict.fromkeys(saved.info["ancestors"] + self.ancestors))
         return saved
 
     def resume(self) -> None:
