@@ -133,7 +133,8 @@ def main(args: Options) -> None:
         raise UserError(f"there is no row {min(unknown)}; the rows are {', '.join(work)}.")
     rates = {"float32": peak_rate(torch.float32)}
     rates["mixed"] = peak_rate(torch.float16) if GPU else rates["float32"]
-    device = torch.cuda.get_device_name() if GPU else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    device = torch.cuda.get_device_name() if GPU else cpu
     machine = f"{device}, {rates['mixed'] / 1e9:.0f} GFLOP/s, torch {torch.__version__}"
     rows = {}
     with tempfile.TemporaryDirectory() as name:
