@@ -28,7 +28,7 @@ NAMES = {
 
 def load(path: Path) -> Any:
     """torch.load for tensors and plain data alone. The tensors stay on disk until they are used."""
-    allowed: list[Any] = [argparse.Namespace, (lambda *_: {}, "collections.defaultdict"), dict]
+    allowed: list[Any] = [argparse.Namespace, (lambda *_: {}, "collections.defaultdict"), dict, list]
     try:
         with torch.serialization.safe_globals(allowed):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

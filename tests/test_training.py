@@ -30,7 +30,7 @@ def parts(names):
 @pytest.fixture
 def watched(monkeypatch):
     """Records a run's first weights, and which parameters each loss of its first step reaches."""
-    seen, enter = {}, State.__enter__
+    seen, enter = {}, State.resume
 
     def on_enter(state):
         seen.clear()
@@ -47,7 +47,7 @@ def watched(monkeypatch):
                         name for name, grad in zip(weights, grads, strict=True) if grad is not None and grad.any()
                     )
 
-    monkeypatch.setattr(State, "__enter__", on_enter)
+    monkeypatch.setattr(State, "resume", on_enter)
     with torch.nn.modules.module.register_module_forward_hook(after_forward):
         yield seen
 
@@ -157,6 +157,8 @@ def test_the_best_epoch_is_chosen_on_dev(inputs, out, monkeypatch):
 
 def test_long_clips_are_thinned_and_counted(inputs, tmp_path, capsys):
     synthetic.write_dataset(tmp_path / "data", {"train": [501, 3], "dev": [2, 3]}, (16, 16), "mp4")
+    for split in ("train", "dev"):
+        synthetic.write_table(tmp_path / f"data/{split}.csv", [(f"{split}{n}.mp4", "rain") for n in range(2)])
     synthetic.write_descriptions(tmp_path / "data", tmp_path / "descriptions", 4)
     call(
         pretrain,
@@ -195,7 +197,9 @@ def test_bad_settings_get_one_sentence(inputs, out, monkeypatch, flags, cause):
 
 def test_a_tokenizer_that_does_not_know_the_text_stops_training(inputs, out):
     data = shutil.copytree(inputs / "data", out / "data")
-    (data / "train.csv").write_text((data / "train.csv").read_text().replace("in", "ฝน"), "utf-8")
+    (data / "train.csv").write_text(
+        (data / "train.csv").read_text().replace(" the", " ฝน").replace("snow", "ฝน"), "utf-8"
+    )
     message = refusal(pretrain, *pretrain_flags(inputs, out), "--data", data)
     assert re.search(r"does not know \d+% of the text \('.*ฝน.*' becomes '.*<unk>", message)
 

@@ -95,7 +95,7 @@ def test_one_week(inputs, tmp_path, capsys):
 
     assert "rename that folder" in refusal(pretrain, *first, "--seed", 1)
     (out / "pretrain").rename(out / "pretrain-monday")
-    call(pretrain, *first)  # the same settings, on one rank throughout, so other weights
+    launch("pretrain.py", *first, ranks=2)  # the same settings, on two ranks throughout, so other weights
     earlier = contents(out / "pretrain-monday")
 
     home = home.rename(tmp_path / "elsewhere")
