@@ -3,11 +3,12 @@
     python data.py --data DIR           decode every clip, and report each problem by file and row
     python data.py --data DIR --list    split, name, frames and text of each clip
 
-A worker only decodes and resizes. The frames go to the device as uint8, and one warp there does the rest.
+A worker only decodes and resizes. The frames go to the device as uint8, and one warp there augments the batch.
 """
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -24,14 +25,16 @@ from support.checkpoint import Checkpoint
 from support.cli import LEADER, UserError, command, progress, say
 from support.datasets import DataOptions, Dataset, repeats
 from support.descriptions import Descriptions, open_descriptions
+from support.language import MAX_FRAMES
+from support.memory import device_bytes
 from support.state import RunOptions
 from support.video import Clip, read_frames
 from support.workers import default_workers, in_workers
 
-MAX_FRAMES = 500  # in training; the longest PHOENIX14T clip has 475
 CACHE_BYTES = 500e6  # of decoded training clips. A laptop's data set fits, and its epochs take half the time.
 PIECE = {"cpu": 8, "cuda": 128}  # frames at a time in translation; a CPU is fastest on what fits its cache
 Pair = tuple[int, int]
+Streams = dict[str, Tensor]  # inputs by name, each with a row for every frame
 
 
 def thin(T: int) -> list[int]:
@@ -59,35 +62,40 @@ def center_crop(frames: Tensor, size: int) -> Tensor:
     return frames[..., edge : edge + size, edge : edge + size]
 
 
-def augment(frames: Tensor, source: Pair, size: int, rng: np.random.Generator) -> Tensor:
+def augment(source: Pair, side: int, size: int, rng: np.random.Generator) -> np.ndarray:
     """Draw one rotation, shift and crop for the whole clip. There is no flip, because handedness matters."""
     angle = rng.uniform(-30, 30) if rng.random() < 0.5 else 0.0
-    dx, dy = rng.integers(-10, 11, 2) if rng.random() < 0.5 else (0, 0)
-    left, top = rng.integers(0, frames.shape[-1] - size + 1, 2)
-    return warp(frames, source, angle, (int(dx), int(dy)), (int(left), int(top)), size)
+    shift = rng.integers(-10, 11, 2) if rng.random() < 0.5 else np.zeros(2)
+    return affine(source, angle, shift, rng.integers(0, side - size + 1, 2), side, size)
 
 
-def warp(frames: Tensor, source: Pair, angle: float, shift: Pair, corner: Pair, size: int) -> Tensor:
-    """Rotate, shift and crop in one pass, filling with black: uint8 (T, 3, 256, 256) -> (T, 3, S, S).
+def affine(source: Pair, angle: float, shift: np.ndarray, corner: np.ndarray, side: int, size: int) -> np.ndarray:
+    """Where each output pixel comes from, (2, 3), with x and y from -1 to 1: undo the crop, the shift and the rotation.
 
     The angle and the shift apply to the frame as it was recorded, whose height and width are `source`.
     """
-    (h, w), (dx, dy), (left, top) = source, shift, corner
-    cos, sin = math.cos(math.radians(angle)), math.sin(math.radians(angle))
-    # Where each output pixel comes from, with both axes running from -1 to 1: undo the shift, then the rotation.
-    rotation = torch.tensor([[cos, -sin * h / w], [sin * w / h, cos]])
-    theta = torch.cat([rotation, rotation @ torch.tensor([[-2 * dx / w], [-2 * dy / h]])], dim=1)
-    grid = F.affine_grid(theta[None].to(frames.device, non_blocking=True), [1, *frames.shape[1:]], align_corners=False)
-    grid = grid[:, top : top + size, left : left + size].expand(len(frames), -1, -1, -1)
-    return F.grid_sample(frames.float(), grid, align_corners=False).round_().to(torch.uint8)
+    (h, w), cos, sin = source, math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    centre = (2 * corner + size) / side - 1 - 2 * shift / (w, h)
+    return np.array([[cos, -sin * h / w], [sin * w / h, cos]]) @ np.column_stack([np.eye(2) * size / side, centre])
+
+
+def warp(frames: Tensor, theta: np.ndarray, size: int) -> Tensor:
+    """Apply each frame's `affine`, filling with black: uint8 (N, 3, 256, 256) and (N, 2, 3) -> (N, 3, S, S)."""
+    at_once = math.ceil((device_bytes() / 16 if frames.is_cuda else 1e8) / (12 * frames[0].numel()))  # in float32
+    warped, thetas = [], torch.from_numpy(theta).float().to(frames.device, non_blocking=True)
+    for x, matrices in zip(frames.split(at_once), thetas.split(at_once), strict=True):
+        grid = F.affine_grid(matrices, [len(x), 3, size, size], align_corners=False)
+        warped.append(F.grid_sample(x.float(), grid, align_corners=False).round_().to(torch.uint8))
+    return torch.cat(warped)
 
 
 def augmented_views(recorded: list[np.ndarray], config: Config) -> dict[str, Tensor]:
     """For the report: a few frames as evaluation sees them, and three times as training does."""
-    frames, source = torch.stack([resize(frame, config) for frame in recorded]), fit(recorded[0].shape, config.aspect)
-    views = {"As evaluation sees it": center_crop(frames, config.image_size)}
+    frames, S = torch.stack([resize(frame, config) for frame in recorded]), config.image_size
+    views = {"As evaluation sees it": center_crop(frames, S)}
     for n in (1, 2, 3):
-        views[f"Training, draw {n}"] = augment(frames, source, config.image_size, np.random.default_rng(n + 1))
+        theta = augment(fit(recorded[0].shape, config.aspect), frames.shape[3], S, np.random.default_rng(n + 1))
+        views[f"Training, draw {n}"] = warp(frames, theta[None].repeat(len(frames), 0), S)
     return views
 
 
@@ -95,13 +103,12 @@ class Batch(NamedTuple):
     frames: Tensor  # uint8 (N, 3, S, S): the clips end to end
     lengths: list[int]  # each clip's T
     texts: list[str]  # the spoken sentences SL
-    D: Tensor | None  # (N, C̄), the description features
+    streams: Streams  # the other inputs, each (N, ...): the description features "D", if they are read
+    waited: float = 0.0  # seconds, for the clips to be read
 
 
-class Piece(NamedTuple):
-    frames: Tensor  # some or all of one clip, resized
-    D: Tensor | None
-    shape: Pair  # as recorded
+def join(pieces: Sequence[Streams]) -> Streams:
+    return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
 class Loader:
@@ -110,7 +117,7 @@ class Loader:
     def __init__(self, config: Config, descriptions: Descriptions | None = None, workers: int | None = None) -> None:
         self.config, self.descriptions, self.device = config, descriptions, ranks.device()
         self.workers = default_workers() if workers is None else workers
-        self.cache: dict[Clip, list[Piece]] = {}
+        self.cache: dict[Clip, list[tuple[Streams, Pair]]] = {}
         self.room = 0 if self.workers else CACHE_BYTES  # a worker's cache would end with its epoch
         self.said: set[str] = set()
 
@@ -123,26 +130,27 @@ class Loader:
 
     def batches(self, clips: Sequence[Clip], batch_size: int, seeds: Sequence[Any] | None = None) -> Iterator[Batch]:
         """The clips in the order given. With a seed for each they are augmented, and without, cropped at the centre."""
-        loaded, size = self.load(self.read_thinned, clips), self.config.image_size
+        loaded, S = self.load(self.read_thinned, clips), self.config.image_size
         for start in range(0, len(clips), batch_size):
-            videos, features = [], []
-            for i, piece in islice(loaded, batch_size):
+            asked, pieces, thetas = time.monotonic(), [], []
+            for i, piece, source in islice(loaded, batch_size):
                 if isinstance(piece, str):
                     raise UserError(piece)
-                source, rng = fit(piece.shape, self.config.aspect), np.random.default_rng(seeds[i]) if seeds else None
-                videos.append(augment(piece.frames, source, size, rng) if rng else center_crop(piece.frames, size))
-                features.append(piece.D)
-            texts = [clip.text for clip in clips[start : start + batch_size]]
-            D = torch.cat(features) if self.descriptions else None
-            yield Batch(torch.cat(videos), [len(frames) for frames in videos], texts, D)
+                pieces.append(piece)
+                if seeds:
+                    thetas.append(augment(source, piece["frames"].shape[3], S, np.random.default_rng(seeds[i])))
+            waited, lengths = time.monotonic() - asked, [len(piece["frames"]) for piece in pieces]
+            frames = (streams := join(pieces)).pop("frames")
+            frames = warp(frames, np.repeat(thetas, lengths, axis=0), S) if seeds else center_crop(frames, S)
+            yield Batch(frames, lengths, [clip.text for clip in clips[start : start + batch_size]], streams, waited)
 
-    def load(self, read: Callable, clips: Sequence[Clip]) -> Iterator[tuple[int, Any]]:
-        """Run `read` in the workers. Yields a clip's index, with a Piece on the device or an error's message."""
-        for i, piece in in_workers(read, clips, self.workers):
+    def load(self, read: Callable, clips: Sequence[Clip]) -> Iterator[tuple[int, Any, Any]]:
+        """Run `read` in the workers. Yields a clip's index, a piece on the device or an error, and its shape."""
+        for i, piece, shape in in_workers(read, clips, self.workers):
             if not isinstance(piece, str):
-                piece = Piece._make(x.to(self.device, non_blocking=True) if torch.is_tensor(x) else x for x in piece)
-                self.report_changes(clips[i], *piece.shape)
-            yield i, piece
+                self.report_changes(clips[i], *shape)
+                piece = {name: x.to(self.device, non_blocking=True) for name, x in piece.items()}
+            yield i, piece, shape and fit(shape, self.config.aspect)
 
     def report_changes(self, clip: Clip, h: int, w: int) -> None:
         """Say so the first time that a clip is resampled, and the first time that one is cropped."""
@@ -155,22 +163,23 @@ class Loader:
             self.said |= changes.keys()
             say(f"To match the training clips, {clip.name} is {' and '.join(changes.values())}, and others likewise.")
 
-    def read_thinned(self, clip: Clip) -> list[Piece]:
+    def read_thinned(self, clip: Clip) -> list[tuple[Streams, Pair]]:
         pieces = self.cache.get(clip) or list(self.read(clip, thinned=True))
         if clip not in self.cache and self.room > 0:
             self.cache[clip] = pieces
-            self.room -= sum(part.nbytes for part in pieces[0] if isinstance(part, Tensor))
+            self.room -= sum(x.nbytes for x in pieces[0][0].values())
         return pieces
 
-    def read(self, clip: Clip, thinned: bool = False) -> Iterator[Piece]:
+    def read(self, clip: Clip, thinned: bool = False) -> Iterator[tuple[Streams, Pair]]:
         """A worker's part: decode and resize. Training takes a clip in one piece, and translation in many."""
         used = clip.at_rate(self.config.frame_rate)
         used, step = ([used[t] for t in thin(len(used))], MAX_FRAMES) if thinned else (used, PIECE[self.device.type])
-        D = torch.from_numpy(self.descriptions.features(clip)[used]) if self.descriptions else None
+        streams = {"D": self.descriptions.features(clip)} if self.descriptions else {}  # these reach MMSLT.encode
         decoded = ((resize(frame, self.config), frame.shape[:2]) for frame in read_frames(clip, used))
         for t in range(0, len(used), step):
             frames, shapes = zip(*islice(decoded, step), strict=True)
-            yield Piece(torch.stack(frames), None if D is None else D[t : t + step], shapes[0])
+            piece = {name: torch.from_numpy(rows[used[t : t + step]]) for name, rows in streams.items()}
+            yield piece | {"frames": torch.stack(frames)}, shapes[0]
 
 
 def open_training_data(args: RunOptions, described: bool) -> Any:

@@ -7,20 +7,26 @@ Run the same command again to resume, with any number of ranks. Identical frames
 """
 
 import hashlib
+import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
-from transformers import AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from support import files, hub, ranks, server
 from support.authors import AuthorsDescriptions
 from support.cli import LEADER, UserError, command, progress, say
-from support.datasets import SPLITS, DataOptions, Dataset
+from support.datasets import SPLITS, DataOptions, Dataset, split_named
 from support.descriptions import FILE, Descriptions, Store, Writer, digest, find_descriptions, nearest, select, views
+from support.inference import replace_linears
 from support.memory import InHalves
 from support.video import Clip
 
@@ -44,7 +50,8 @@ TEXT_SETTINGS = ("mllm", "prompt", "every", "video_frames", "frame_size", "max_n
 Reply = tuple[int, str, bool]  # a job's id, its description, and whether that was cut at --max-new-tokens
 
 
-class Job(NamedTuple):
+@dataclass(eq=False)
+class Job:
     id: int  # in the store
     frames: list[np.ndarray]  # one, or for Table C.1 a few
     where: str = ""
@@ -52,16 +59,17 @@ class Job(NamedTuple):
 
 @dataclass
 class Options(DataOptions):
+    splits: Annotated[str, "those to describe; with a mapper, train,dev is enough"] = "train,dev,test"
     mllm: Annotated[str, "a Hugging Face ID or a folder (Table 4)"] = "llava-hf/llava-onevision-qwen2-7b-ov-hf"
     prompt: Annotated[str, "1 to 6 for those of Fig. 3 (Table 5), or your own text"] = "3"
     every: Annotated[int, "describe every Nth frame, and give the others their nearest description", "> 0"] = 1
     video_frames: Annotated[int | None, "describe each clip once, as a video of N frames (Table C.1)", "> 0"] = None
-    frame_size: Annotated[int | None, "resize frames to N x N; 0 does not (default: 256 in CSL-Daily)", ">= 0"] = None
+    frame_size: Annotated[int | None, "resize frames to N x N; 0 does not (default: see docs/data.md)", ">= 0"] = None
     max_new_tokens: Annotated[int, "the longest description", "> 0"] = 256
     encoder: Annotated[str, "ψ_de, which embeds the descriptions (Table 6)"] = "google-bert/bert-base-cased"
     pooling: Annotated[Literal["cls", "mean"], "ψ_de's first token, or the mean of its tokens (Table 6)"] = "cls"
     texts_from: Annotated[str | None, "embed the texts of another run, or of the authors' files"] = None
-    batch_size: Annotated[int | None, "frames at a time, or requests in flight (GPU 64, CPU 16)", "> 0"] = None
+    batch_size: Annotated[int | None, "frames at a time, or requests in flight (GPU 64, CPU 32)", "> 0"] = None
     server: Annotated[str | None, "URL of an OpenAI-compatible server that runs --mllm, such as vLLM"] = None
     timeout: Annotated[float, "seconds to wait for one reply of the server", "> 0"] = 300
     retries: Annotated[int, "further tries for a request that fails", ">= 0"] = 5
@@ -73,7 +81,12 @@ class MLLM:
     def __init__(self, args: Options, device: torch.device) -> None:
         self.args, self.kind = args, "video" if args.video_frames else "image"
         self.processor = hub.load(AutoProcessor, args.mllm)
-        self.model = hub.load_model(AutoModelForImageTextToText, args.mllm, ranks.autocast_type(), device_map=device)
+        dtype = ranks.autocast_type() if device.type == "cuda" else torch.float32
+        self.model = hub.load_model(AutoModelForImageTextToText, args.mllm, dtype, device_map=device)
+        replace_linears(self.model)
+        self.inputs = lru_cache(2)(self.preprocess)  # of this batch, and of the next
+        # These families go on from a cache alone. Others keep more for each reply, so theirs stay to the end.
+        self.stride = 4 if re.search("llava|idefics3|smolvlm", self.model.config.model_type) else args.max_new_tokens
         if not hasattr(self.processor, f"{self.kind}_processor"):
             raise UserError(f"{args.mllm} does not take {self.kind}s.")
         if hasattr(self.processor.image_processor, "do_image_splitting"):
@@ -87,18 +100,35 @@ class MLLM:
         else:  # Video-LLaVA
             self.text = f"USER: <{self.kind}>\n{args.prompt} ASSISTANT:"
 
-    def __call__(self, jobs: list[Job]) -> list[Reply]:
+    def preprocess(self, *jobs: Job) -> Any:
         if self.kind == "image":
             media: dict[str, Any] = {"images": [[Image.fromarray(job.frames[0])] for job in jobs]}
         else:
             media = {"videos": [np.stack(job.frames) for job in jobs], "do_sample_frames": False}
-        inputs = self.processor(text=[self.text] * len(jobs), padding=True, return_tensors="pt", **media)
-        inputs = inputs.to(self.model.device, self.model.dtype)
-        tokens = self.model.generate(**inputs, do_sample=False, num_beams=1, max_new_tokens=self.args.max_new_tokens)
-        tokens = tokens[:, inputs.input_ids.shape[1] :].cpu()
-        cut = ~torch.isin(tokens, torch.tensor(self.model.generation_config.eos_token_id or -1)).any(1)
-        texts = [text.strip() for text in self.processor.batch_decode(tokens, skip_special_tokens=True)]
-        return list(zip([job.id for job in jobs], texts, cut.tolist(), strict=True))
+        return self.processor(text=[self.text] * len(jobs), padding=True, return_tensors="pt", **media)
+
+    def __call__(self, jobs: list[Job]) -> list[Reply]:
+        """Greedy decoding, a few tokens at a time. In between, the replies that have ended leave the batch."""
+        inputs = dict(self.inputs(*jobs).to(self.model.device, self.model.dtype))
+        eos, start, replies = self.model.generation_config.eos_token_id or -1, inputs["input_ids"].shape[1], []
+        for left in range(self.args.max_new_tokens, 0, -self.stride):
+            greedy = {"do_sample": False, "num_beams": 1, "max_new_tokens": min(left, self.stride)}
+            out = self.model.generate(**inputs, **greedy, return_dict_in_generate=True)
+            (_, ids), (name, kept) = out.items()  # the keys and values, whose name transformers has changed
+            tokens = ids[:, start:].cpu()
+            going = (~torch.isin(tokens, torch.tensor(eos)).any(1)).tolist()
+            rows = [b for b in range(len(jobs)) if going[b] and left > self.stride]
+            for b in (b for b in range(len(jobs)) if b not in rows):
+                replies.append(
+                    (jobs[b].id, self.processor.decode(tokens[b], skip_special_tokens=True).strip(), going[b])
+                )
+            if not rows:
+                break
+            if len(rows) < len(jobs):
+                kept.batch_select_indices(torch.tensor(rows, device=self.model.device))
+            jobs, mask = [jobs[b] for b in rows], F.pad(inputs["attention_mask"][rows], (0, self.stride), value=1)
+            inputs = {"input_ids": ids[rows], "attention_mask": mask, name: kept}
+        return replies
 
 
 class DescriptionEncoder:
@@ -107,6 +137,7 @@ class DescriptionEncoder:
     def __init__(self, args: Options, device: torch.device) -> None:
         self.tokenizer, model = hub.load(AutoTokenizer, args.encoder), hub.load_model(AutoModel, args.encoder)
         self.model = (model.get_encoder() if model.config.is_encoder_decoder else model).to(device)
+        replace_linears(self.model)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.tokenizer.padding_side, self.pooling = "right", args.pooling
 
@@ -142,14 +173,36 @@ def copy_texts(clips: list[Clip], source: AuthorsDescriptions, store: Writer) ->
 
 def describe(jobs: Iterator[Job], args: Options, device: torch.device) -> Iterator[list[Reply]]:
     """Yield the descriptions as they come. The first rank has the jobs, and each runs the MLLM on its share."""
-    batch_size = args.batch_size or (64 if device.type == "cuda" or args.server else 16)
+    batch_size = args.batch_size or (64 if device.type == "cuda" or args.server else 32)
     if args.server:
         yield from server.describe(jobs, args, batch_size)
         return
-    mllm = None
-    while batch := ranks.broadcast(list(islice(jobs, batch_size * ranks.SIZE))):
-        mllm = mllm or InHalves(MLLM(args, device))  # loaded only if there is work for it
-        yield ranks.collect(mllm(mine) if (mine := list(ranks.share(batch))) else [])
+    mllm = cache(lambda: MLLM(args, device))  # loaded only if there is work for it
+
+    def fetch() -> list[Job] | None:
+        batch = ranks.broadcast(list(islice(jobs, batch_size * ranks.SIZE)))
+        if mine := list(ranks.share(batch)):
+            mllm().inputs(*mine)
+        return mine if batch else None
+
+    mine, answer = fetch(), InHalves(lambda jobs: mllm()(jobs))
+    with ThreadPoolExecutor(1) as thread:
+        while mine is not None:
+            coming = thread.submit(fetch)  # the next batch is decoded and preprocessed while the MLLM works
+            replies = answer(mine) if mine else []
+            wait([coming])  # one thread at a time may use the store, or talk to the other ranks
+            yield ranks.collect(replies)
+            mine = coming.result()
+
+
+def default_frame_size(args: Options, layout: str) -> Any:
+    """An existing store's, or the paper's for its data sets. Other frames shrink to what the vision tower sees."""
+    with suppress(UserError):
+        return Store(Path(args.out, "descriptions")).settings.get("frame_size", 0)
+    if layout in ("PHOENIX14T", "CSL-Daily") or args.texts_from:
+        return 256 if layout == "CSL-Daily" else 0
+    tower = None if args.server else getattr(hub.load(AutoConfig, args.mllm), "vision_config", None)
+    return f"within {getattr(tower, 'image_size', 384)}"
 
 
 def store_settings(args: Options, dataset: Dataset, source: Descriptions | None) -> dict[str, Any]:
@@ -160,7 +213,7 @@ def store_settings(args: Options, dataset: Dataset, source: Descriptions | None)
         raise UserError("--server takes single frames, so it does not go with --video-frames.")
     args.prompt = PROMPTS.get(args.prompt.strip(), args.prompt)
     if args.frame_size is None:
-        args.frame_size = 256 if dataset.layout == "CSL-Daily" else 0
+        args.frame_size = default_frame_size(args, dataset.layout)
     given = source.settings if source else {}
     for name in given.keys() & set(TEXT_SETTINGS):
         if name in args.typed and getattr(args, name) != given[name]:
@@ -178,7 +231,8 @@ def main(args: Options) -> None:
         for _ in describe(iter([]), args, device):
             pass
         return
-    splits = source.splits if isinstance(source, AuthorsDescriptions) else SPLITS
+    splits = {split_named(word, "--splits") for word in re.findall(r"[^\s,;]+", args.splits) or [""]}
+    splits &= set(source.splits if isinstance(source, AuthorsDescriptions) else SPLITS)
     clips = [clip for split in dataset.splits if split in splits for clip in dataset.clips(split)]
     with files.lock(folder), files.connect(folder / FILE) as db:
         store = Writer(db, folder / FILE, settings, source.path if isinstance(source, Store) else None)

@@ -181,7 +181,7 @@ def seen_before(clips: list[Clip], split: str, seen: dict[str, list[int]] | None
 def evaluate_split(args: Options) -> dict[str, Any]:
     # Imported here because PyTorch takes seconds to load, and scoring two files does without it.
     from data import Loader, augmented_views
-    from model import TextEncoder
+    from model import psi_te
     from pretrain import similarity
     from support import ranks, report
     from support.checkpoint import DATA, Checkpoint
@@ -214,7 +214,7 @@ def evaluate_split(args: Options) -> dict[str, Any]:
         examples = [{"clip": clip, "words": pair, "rouge": 100 * rouge_l(*pair)} for clip, *pair in pairs]
         shown = slice(None, None, math.ceil(len(clips) / report.MATRIX))
         texts, limit = references.texts[shown], model.lm.config.max_position_embeddings
-        L_tilde = TextEncoder(model.psi_enc)([tokenizer.encode(text)[:limit] for text in texts])
+        L_tilde = psi_te(model.psi_enc, [tokenizer.encode(text)[:limit] for text in texts])
         cosines = similarity(L_tilde.new_tensor([t.M for t in translations[shown]]), L_tilde).tolist()
         views = augmented_views(list(report.strip(clips[0]).values()), model.config) if args.augmentation else {}
         contents = {

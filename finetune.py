@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated
 import torch
 import torch.nn.functional as F
+from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from data import Batch, Loader, open_training_data
@@ -20,7 +21,7 @@ from pretrain import cosine, decay_groups
 from support import checkpoint, ranks
 from support.cli import SearchOptions, UserError, command
 from support.language import IGNORE, Tokenizer, check_clips
-from support.memory import plan_chunks
+from support.memory import fit_to_device
 from support.state import RunOptions, open_state, stage_one
 from support.video import Clip
 from translate import Translator
@@ -61,7 +62,7 @@ class SLT(nn.Module):
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         # ψ_dec is given each true sentence SL, and at each token must predict the next, its label. Both are (B, U).
         SL, labels = self.tokenizer.teacher_forcing(batch.texts, self.model.vocab, batch.frames.device)
-        out = self.model(batch.frames, batch.lengths, batch.D, SL)  # F.2 lines 5-8; ψ_dec attends to M, not M̃
+        out = self.model(batch.frames, batch.lengths, SL, **batch.streams)  # F.2 lines 5-8; ψ_dec attends to M, not M̃
         return {"loss": translation_loss(out.logits, labels, self.args.label_smoothing)}  # Eq. (7)
 
 
@@ -80,16 +81,16 @@ def main(args: Options) -> None:
         model, tokenizer = parent.network(device, **vars(args))  # F.2 line 1: stage 1's weights; ψ_dec as pre-trained
     else:
         model, tokenizer = checkpoint.build(vars(args), device, fresh=True)
-    freeze(model.psi_dm)  # F.2 line 2
+    freeze(model.psi_dm, model.log_tau)  # F.2 line 2. τ has no part in this stage.
     if args.freeze_visual:
         freeze(model.psi_vis)
     if args.small_vocab:
         model.vocab = tokenizer.vocabulary(train).to(device)
-    check_clips(train, dev, model, tokenizer)
-    plan_chunks(model, args.chunk_frames, dtype)  # ψ_vis takes the frames in chunks, to fit in memory
-    if ranks.SIZE > 1 and device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)  # in place
+    T, U = check_clips(train, dev, model, tokenizer)
     slt = SLT(model, tokenizer, args)
+    fit_to_device(model, args, T, U)  # plans the chunks in which ψ_vis takes the frames, if they do not fit at once
+    if ranks.SIZE > 1 and device.type == "cuda":
+        convert_sync_batchnorm(model)  # in place
 
     optimizer = torch.optim.AdamW(decay_groups(slt, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # to clip, call its unscale_ first

@@ -14,21 +14,20 @@ The clips of a batch lie end to end, (N, ...), until the adapter is done, so no 
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
+import numpy as np
+import timm
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-import torchvision
-from huggingface_hub import hf_hub_download
-from peft import LoraConfig, inject_adapter_in_model
-from peft.tuners.lora import LoraLayer
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj", "q", "k", "v", "o")  # of an attention, in mBART and in T5
 
 
 @dataclass
@@ -36,8 +35,8 @@ class Config:
     """The paper's network. An annotated field is also a flag of both stages, and is stored in their checkpoints."""
 
     lm: Annotated[str, "language model: a Hugging Face ID or a folder"] = "facebook/mbart-large-50-many-to-many-mmt"
-    backbone: Annotated[str, "ψ_vis: one of torchvision's ResNets"] = "resnet18"
-    imagenet: Annotated[bool, "start ψ_vis from ImageNet's weights"] = True
+    backbone: Annotated[str, "ψ_vis: one of torchvision's ResNets, or timm/NAME for any of timm's models"] = "resnet18"
+    imagenet: Annotated[bool, "start ψ_vis from its pre-trained weights"] = True
     image_size: Annotated[int, "S, the side of the crop that ψ_vis sees", ">= 32"] = 224
     descriptions: Annotated[bool, "use descriptions (Table 3)"] = True
     mapper: Annotated[bool, "put ψ_dm's prediction D̂ in the place of the true D (Table 3)"] = True
@@ -58,9 +57,15 @@ def average(x: Tensor, mask: Tensor) -> Tensor:
     return (x.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
 
 
-def imagenet_weights(name: str) -> str:
-    """The file of torchvision's IMAGENET1K_V1 weights, from the hub that all the other weights come from."""
-    return hf_hub_download(f"timm/{name}.tv_in1k", "model.safetensors")
+def create_backbone(config: Config) -> tuple[Any, int]:
+    """An image model without its classifier, and its width C. timm's tag tv_in1k has torchvision's IMAGENET1K_V1."""
+    name, S, options = config.backbone.removeprefix("timm/"), config.image_size, {}
+    if name == config.backbone:
+        name, options = f"{name}.tv_in1k", {"zero_init_last": False}
+    if timm.get_pretrained_cfg_value(name, "fixed_input_size"):  # a ViT fits its position embeddings to S
+        options = {"img_size": S}
+    backbone = timm.create_model(name, pretrained=config.imagenet, num_classes=0, **options).eval()
+    return backbone.to(memory_format=torch.channels_last), backbone(torch.zeros(1, 3, S, S)).shape[1]
 
 
 @contextmanager
@@ -69,7 +74,7 @@ def fixed_running_statistics(module: nn.Module) -> Iterator[None]:
 
     Turning track_running_stats off would do that too, but SyncBatchNorm then fails under autocast.
     """
-    norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm)]
+    norms = [x for x in module.modules() if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm)]
     before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
     for norm in norms:
         norm.momentum, norm.num_batches_tracked = 0.0, copy.deepcopy(norm.num_batches_tracked)
@@ -80,23 +85,28 @@ def fixed_running_statistics(module: nn.Module) -> Iterator[None]:
             norm.momentum, norm.num_batches_tracked = momentum, count
 
 
+def worth_keeping(weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether a convolution's output is dear for its size, unlike the stem's. With a bias, ReLU may overwrite it."""
+    return math.prod(weight.shape[1:]) >= 256 and bias is None
+
+
+def keep_convolutions(context: Any, operator: Any, *args: Any, **options: Any) -> bool:
+    return operator is torch.ops.aten.convolution.default and worth_keeping(*args[1:3])
+
+
 class VisualEncoder(nn.Module):
-    """ψ_vis: an ImageNet ResNet without its classifier, applied to each frame."""
+    """ψ_vis: an image model, in the paper ResNet18, applied to each frame."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, imagenet: bool) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self.backbone = torchvision.models.get_model(name)
-        if imagenet:
-            self.backbone.load_state_dict(load_file(imagenet_weights(name)))
-        self.width = self.backbone.fc.in_features
-        self.backbone.fc = nn.Identity()
-        self.backbone.to(memory_format=torch.channels_last)
-        self.register_buffer("mean", 255 * torch.tensor([0.485, 0.456, 0.406]).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", 255 * torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1), persistent=False)
-        self.chunk_frames, self.kept_chunks = math.inf, 1  # one chunk, unless a script sets these before training
+        self.backbone, self.width = create_backbone(config)
+        for name in ("mean", "std"):
+            self.register_buffer(name, 255 * torch.tensor(self.backbone.pretrained_cfg[name]).view(3, 1, 1), False)
+        self.plan: Callable[[int], list[str]] = lambda N: ["all"]  # one chunk, unless support/memory.py plans more
+        self.train()
 
     def features(self, frames: Tensor, update_statistics: bool = True) -> Tensor:
         """uint8 (N, 3, S, S) -> (N, C)"""
@@ -104,43 +114,41 @@ class VisualEncoder(nn.Module):
             return self.backbone((frames.contiguous(memory_format=torch.channels_last) - self.mean) / self.std)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """`features`, in n chunks, because the activations of 16 clips take 40 GB.
+        """`features`, in n chunks if need be, because the activations of 16 clips take 37 GB in float32.
 
-        Chunk i is every n-th frame from i, so its BatchNorm sees all the clips. Only the last `kept_chunks`
-        hold their activations; the backward pass computes the others again.
+        Chunk i is every n-th frame from i, so its BatchNorm sees all the clips. The plan says which activations
+        each chunk keeps: "all", "convolutions" or "none". The backward pass computes the others again.
         """
-        counts = [len(frames)]
-        if self.training and dist.is_initialized():  # SyncBatchNorm needs as many chunks on every rank, none empty
-            counts *= dist.get_world_size()
-            dist.all_gather_object(counts, len(frames))
-        n = max(1, min(math.ceil(max(counts) / self.chunk_frames), min(counts)))
-        V = torch.empty(len(frames), self.width, device=frames.device)
-        for i in range(n):
-            if i < n - self.kept_chunks:
-                V[i::n] = checkpoint(self.features, frames[i::n], update_statistics=False, use_reentrant=False)
-            else:
+        V, n = torch.empty(len(frames), self.width, device=frames.device), len(plan := self.plan(len(frames)))
+        lean = {"context_fn": partial(create_selective_checkpoint_contexts, keep_convolutions)}
+        for i, keeps in enumerate(plan):
+            if keeps == "all":
                 V[i::n] = self.features(frames[i::n], update_statistics=i == n - 1)  # once a step
+            else:
+                options = lean if keeps == "convolutions" else {}
+                V[i::n] = checkpoint(self.features, frames[i::n], False, use_reentrant=False, **options)
         return V
 
 
+def take(x: Tensor, lengths: list[int], steps: Sequence[Sequence[int]]) -> Tensor:
+    """These steps of each clip in x, (ΣT, width), in one gather. A step outside its clip repeats the nearest edge."""
+    starts = np.cumsum([0, *lengths[:-1]])
+    rows = [start + np.clip(t, 0, T - 1) for start, T, t in zip(starts, lengths, steps, strict=True)]
+    return x.index_select(0, torch.from_numpy(np.concatenate(rows)).to(x.device, non_blocking=True))
+
+
 class TemporalBlock(nn.Module):
-    """Conv1d, BatchNorm, ReLU and max-pooling (Sec. A) on a list of clips: each (width, t) -> (C', (t - 4) / 2)."""
+    """Conv1d, BatchNorm, ReLU and max-pooling (Sec. A), on clips that lie end to end."""
 
     def __init__(self, width_in: int, width_out: int) -> None:
         super().__init__()
         self.conv = nn.Conv1d(width_in, width_out, kernel_size=5)
         self.norm = nn.BatchNorm1d(width_out)
 
-    def forward(self, clips: list[Tensor]) -> list[Tensor]:
-        clips = [self.conv(clip) for clip in clips]
-        steps = self.norm(torch.cat(clips, dim=1).T).T.relu()  # one set of statistics for the whole batch
-        return [F.max_pool1d(clip, 2) for clip in steps.split([clip.shape[1] for clip in clips], dim=1)]
-
-
-def repeat_edges(clip: Tensor) -> Tensor:
-    """(T, width) -> (width, 4⌈T/4⌉ + 16). The two blocks use up these copies and leave T' steps, for any T ≥ 1."""
-    T = len(clip)
-    return F.pad(clip.T, (8, 8 + 4 * math.ceil(T / 4) - T), mode="replicate")
+    def forward(self, x: Tensor, lengths: list[int]) -> tuple[Tensor, list[int]]:
+        """Each clip goes from (t, width) to ((t - 4) / 2, C'). t is even, so no pair is pooled across two clips."""
+        x = take(self.conv(x.T).T, lengths, [range(t - 4) for t in lengths])  # without the windows that span two clips
+        return F.max_pool1d(self.norm(x).relu().T, 2).T, [(t - 4) // 2 for t in lengths]
 
 
 class ModalityAdapter(nn.Module):
@@ -149,39 +157,55 @@ class ModalityAdapter(nn.Module):
     def __init__(self, widths: list[int], width_out: int, joint: bool) -> None:
         super().__init__()
         self.widths = [sum(widths)] if joint else widths  # the paper has one branch, for V ⊕ D̂
-        self.branches = nn.ModuleList(
+        self.branches: Any = nn.ModuleList(
             nn.Sequential(TemporalBlock(width, width_out), TemporalBlock(width_out, width_out)) for width in self.widths
         )
         self.mlp = mlp(len(self.widths) * width_out, width_out, width_out)
 
     def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
         """(N, C + C̄) -> (B, T', C'), padded to the longest clip"""
-        outputs = []
-        for branch, part in zip(self.branches, x.split(self.widths, dim=1), strict=True):
-            clips = branch([repeat_edges(clip) for clip in part.split(lengths)])
-            outputs.append(pad_sequence([clip.T for clip in clips], batch_first=True))
+        # Copies of its edges bring a clip to 4⌈T/4⌉ + 16 steps, of which the two blocks leave T', for any T ≥ 1.
+        steps, outputs = [range(-8, 4 * math.ceil(T / 4) + 8) for T in lengths], []
+        for (first, second), part in zip(self.branches, take(x, lengths, steps).split(self.widths, 1), strict=True):
+            y, left = second(*first(part, [len(each) for each in steps]))  # (ΣT', C'), and each clip's T'
+            outputs.append(take(y, left, [range(max(left))] * len(left)).unflatten(0, (len(left), -1)))
         return self.mlp(torch.cat(outputs, dim=2))
 
 
-class TextEncoder:
-    """ψ_te: the language model's encoder as it was pre-trained, so ψ_enc before training and without LoRA."""
+class LoRA(nn.Module):
+    """A frozen layer W, adapted: W x + (α/r) B A x. B starts at zero. A and B have the names that peft gives them."""
 
-    def __init__(self, psi_enc: nn.Module) -> None:
-        frozen = {id(weight): weight for weight in psi_enc.parameters() if not weight.requires_grad}
-        self.encoder = copy.deepcopy(psi_enc, memo=frozen).eval()  # the memo shares what is frozen, to save memory
-        for layer in self.encoder.modules():
-            if isinstance(layer, LoraLayer):
-                layer.enable_adapters(False)
-        self.known: dict[tuple[int, ...], Tensor] = {}
+    def __init__(self, W: nn.Linear, r: int = 16, alpha: float = 32, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.base_layer, self.scale, self.dropout = W, alpha / r, dropout
+        self.lora_A: Any = nn.ModuleDict({"default": nn.Linear(W.in_features, r, bias=False)})
+        self.lora_B: Any = nn.ModuleDict({"default": nn.Linear(r, W.out_features, bias=False)})
+        nn.init.zeros_(self.lora_B.default.weight)
 
-    @torch.no_grad()
-    def __call__(self, sentences: Sequence[tuple[int, ...]]) -> Tensor:
-        """Token ids -> L̃, (B, C'). Frozen and without dropout, so each sentence is encoded once, on its own."""
-        for ids in sentences:
-            if ids not in self.known:
-                tokens = torch.tensor([ids], device=next(self.encoder.parameters()).device)
-                self.known[ids] = self.encoder(input_ids=tokens).last_hidden_state[0].float().mean(0)
-        return torch.stack([self.known[ids] for ids in sentences])
+    def forward(self, x: Tensor) -> Tensor:
+        """(..., width in) -> (..., width out). Dropout applies to A's input alone."""
+        rows, A, B = x.flatten(0, -2), self.lora_A.default, self.lora_B.default
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):  # to cast A and B costs more than it saves
+            update = B(A(F.dropout(rows.float(), self.dropout, self.training)))
+        return self.base_layer(rows).add_(update, alpha=self.scale).unflatten(0, x.shape[:-1])
+
+
+@torch.no_grad()
+def psi_te(psi_enc: nn.Module, sentences: Sequence[Sequence[int]]) -> Tensor:
+    """ψ_te, which is ψ_enc without LoRA or dropout: token ids -> L̃, (sentences, C')."""
+    weights, L_tilde = list(psi_enc.parameters()), []
+    encoder = copy.deepcopy(psi_enc, memo={id(weight): weight for weight in weights}).eval()  # it shares the weights
+    for layer in (layer for layer in encoder.modules() if isinstance(layer, LoRA)):
+        layer.scale = 0
+    for i in range(0, len(sentences), 64):
+        ids = pad_sequence([torch.tensor(ids) for ids in sentences[i : i + 64]], True, -1).to(weights[0].device)
+        L_tilde.append(average(encoder(ids.clamp(min=0), attention_mask=ids >= 0).last_hidden_state, ids >= 0))
+    return torch.cat(L_tilde)
+
+
+def attention_bias(allowed: Tensor, like: Tensor) -> Tensor:
+    """(B, queries, keys) -> (B, 1, queries, keys), 0 or -∞. transformers would wait for the GPU to inspect a mask."""
+    return like.new_zeros(allowed.shape).masked_fill(~allowed, -math.inf)[:, None]
 
 
 class Output(NamedTuple):
@@ -201,7 +225,7 @@ class MMSLT(nn.Module):
         super().__init__()
         self.config = config
         C_bar, C_prime = config.description_width, lm.config.d_model
-        self.psi_vis = VisualEncoder(config.backbone, config.imagenet) if config.video else None
+        self.psi_vis = VisualEncoder(config) if config.video else None
         C = self.psi_vis.width if self.psi_vis else 0
         self.psi_dm = mlp(C, C_prime, C_bar) if config.descriptions and config.mapper else None
         widths = [C] * config.video + [C_bar] * config.descriptions
@@ -209,10 +233,10 @@ class MMSLT(nn.Module):
 
         self.lm = lm.requires_grad_(False)
         from_hub = {id(x) for x in lm.state_dict(keep_vars=True).values()}
-        if config.lora != "none":
-            sides = "encoder|decoder" if config.lora == "both" else config.lora
-            attention = rf"model\.({sides})\..*\.(q|k|v|out)_proj"
-            inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=attention), lm)
+        for name, side in {"encoder": self.psi_enc, "decoder": self.psi_dec}.items():
+            for module in list(side.modules()) if config.lora in ("both", name) else []:
+                for projection in filter(partial(hasattr, module), PROJECTIONS):
+                    setattr(module, projection, LoRA(getattr(module, projection)))
         # The names that a checkpoint can leave out for as long as nothing trains them.
         self.pretrained = {name for name, x in self.state_dict(keep_vars=True).items() if id(x) in from_hub}
 
@@ -221,32 +245,38 @@ class MMSLT(nn.Module):
 
     @property
     def psi_enc(self) -> Any:
-        return self.lm.model.encoder
+        return self.lm.get_encoder()
 
     @property
     def psi_dec(self) -> Any:
-        return self.lm.model.decoder
+        return self.lm.get_decoder()
 
-    def forward(self, frames: Tensor, lengths: list[int], D: Tensor | None = None, SL: Tensor | None = None) -> Output:
-        """frames: uint8 (N, 3, S, S). lengths: each clip's T. D: (N, C̄), used only where there is no mapper.
+    def forward(self, frames: Tensor, lengths: list[int], SL: Tensor | None = None, **streams: Tensor) -> Output:
+        """frames: uint8 (N, 3, S, S). lengths: each clip's T. streams: what else `encode` takes, each (N, ...).
 
         SL: (B, U), the sentences from their start token on. With it, ψ_dec predicts each next token.
         """
         V = self.psi_vis(frames) if self.psi_vis else None  # (N, C), Eq. (1)
-        out = self.encode(V, lengths, D)
+        out = self.encode(lengths, V, **streams)
         if SL is None:
             return out
-        states = self.psi_dec(SL, encoder_hidden_states=out.M, encoder_attention_mask=out.mask, use_cache=False)
-        return out._replace(logits=F.linear(states.last_hidden_state, *self.output_layer()))
+        earlier = SL.new_ones(1, SL.shape[1], SL.shape[1], dtype=torch.bool).tril()  # a token sees none after it
+        own, cross = attention_bias(earlier, out.SE), attention_bias(out.mask[:, None], out.SE)
+        states = self.psi_dec(SL, own, out.M, cross, use_cache=False).last_hidden_state  # (B, U, C')
+        if getattr(self.lm.config, "scale_decoder_outputs", False):  # as T5 does
+            states = states / math.sqrt(states.shape[2])
+        return out._replace(logits=F.linear(states, *self.output_layer()))
 
-    def encode(self, V: Tensor | None, lengths: list[int], D: Tensor | None = None) -> Output:
+    def encode(self, lengths: list[int], V: Tensor | None = None, D: Tensor | None = None) -> Output:
+        """The true descriptions D, (N, C̄), are used only where there is no mapper."""
         # fmt: off
-        D_hat = self.psi_dm(V) if self.psi_dm else D                               # (N, C̄)       Eq. (1)
-        both = torch.cat([x for x in (V, D_hat) if x is not None], dim=1)          # (N, C + C̄)   V ⊕ D̂
-        SE = self.psi_ma(both, lengths)                                            # (B, T', C')  Eq. (3)
-        steps = torch.tensor([math.ceil(T / 4) + 1 for T in lengths])              # (B,)         each clip's T'
+        D_hat = self.psi_dm(V) if self.psi_dm else D                                # (N, C̄)       Eq. (1)
+        both = torch.cat([x for x in (V, D_hat) if x is not None], dim=1)           # (N, C + C̄)   V ⊕ D̂
+        SE = self.psi_ma(both, lengths)                                             # (B, T', C')  Eq. (3)
+        steps = torch.tensor([math.ceil(T / 4) + 1 for T in lengths])               # (B,)         each clip's T'
         mask = (torch.arange(SE.shape[1]) < steps[:, None]).to(SE.device, non_blocking=True)
-        M = self.psi_enc(inputs_embeds=SE, attention_mask=mask).last_hidden_state  # (B, T', C')  Eq. (4)
+        bias = attention_bias(mask[:, None], SE)                                    # no step attends to padding
+        M = self.psi_enc(inputs_embeds=SE, attention_mask=bias).last_hidden_state   # (B, T', C')  Eq. (4)
         # fmt: on
         return Output(D_hat, SE, M, mask, None)
 

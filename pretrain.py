@@ -11,16 +11,18 @@ import json
 import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
+import numpy as np
 import torch
 import torch.nn.functional as F
+from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from data import Batch, Loader, open_training_data
-from model import MMSLT, TextEncoder, average
+from model import MMSLT, average, freeze, psi_te
 from support import checkpoint, files, ranks
 from support.cli import LEADER, UserError, command
 from support.language import Tokenizer, check_clips
-from support.memory import plan_chunks
+from support.memory import fit_to_device
 from support.state import RunOptions, open_state
 from support.video import Clip
 
@@ -49,7 +51,8 @@ def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "
         distance = D.shape[1] * (D.softmax(1) * (D.log_softmax(1) - D_hat.float().log_softmax(1))).sum(1)
     else:
         distance = (D_hat.float() - D).square().sum(1)  # (N,)
-    return torch.stack([clip.mean() for clip in distance.split(lengths)]).mean()
+    T = torch.from_numpy(np.repeat(lengths, lengths)).to(D.device, non_blocking=True)  # (N,), of each frame's clip
+    return (distance / T).sum() / len(lengths)
 
 
 def similarity(M_tilde: Tensor, L_tilde: Tensor) -> Tensor:
@@ -68,20 +71,20 @@ def alignment_loss(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor) -> Tensor:
 class MMLP(nn.Module):
     """A batch in, its losses out. Create any new weight in model.py, and use it in this `forward`, which DDP wraps."""
 
-    def __init__(self, model: MMSLT, tokenizer: Tokenizer, args: Options) -> None:
+    def __init__(self, model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], args: Options) -> None:
         super().__init__()
-        self.model, self.tokenizer, self.args = model, tokenizer, args
-        self.psi_te = TextEncoder(model.psi_enc)  # F.1 line 3: a frozen copy. ψ_de has done its part in describe.py.
+        self.model, self.args, texts = model, args, sorted({clip.text for clip in clips}, key=lambda x: (len(x), x))
+        # F.1 line 3: ψ_te is frozen, so each sentence is encoded once. ψ_de has done its part in describe.py.
+        self.L_tilde = dict(zip(texts, psi_te(model.psi_enc, [tokenizer.encode(x) for x in texts]), strict=True))
 
     def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
         """The losses, which are all logged and of which `loss` is minimised, and Eq. (5)'s cosines for the report."""
         model, args = self.model, self.args
-        SL = [self.tokenizer.encode(text) for text in batch.texts]
         # fmt: off
-        out = model(batch.frames, batch.lengths, batch.D)       # F.1 lines 6-8. It reads D only if it has no mapper.
-        aligned = out.SE if args.align == "adapter" else out.M  # (B, T', C')
-        M_tilde = average(aligned, out.mask)                    # (B, C')  F.1 line 8
-        L_tilde = self.psi_te(SL)                               # (B, C')  F.1 line 8
+        out = model(batch.frames, batch.lengths, **batch.streams)            #              F.1 lines 6-8
+        aligned = out.SE if args.align == "adapter" else out.M               # (B, T', C')
+        M_tilde = average(aligned, out.mask)                                 # (B, C')      F.1 line 8
+        L_tilde = torch.stack([self.L_tilde[text] for text in batch.texts])  # (B, C')      F.1 line 8
         # fmt: on
         if self.training:  # a rank holds only its share of the batch, and Eq. (5) contrasts all B clips
             M_tilde, L_tilde = ranks.all_gather(M_tilde), ranks.all_gather(L_tilde)  # now B rows, with gradients
@@ -89,8 +92,8 @@ class MMLP(nn.Module):
         loss_align = loss_dm = M_tilde.new_zeros(())  # an ablation may leave one of them out
         if args.align != "none":
             loss_align = alignment_loss(M_tilde, L_tilde, tau=model.log_tau.exp().clamp(min=0.01))  # Eq. (5)
-        if model.psi_dm is not None and batch.D is not None:
-            loss_dm = description_loss(out.D_hat, batch.D, batch.lengths, args.dm_loss)  # Eq. (2); D is F.1 line 6's
+        if model.psi_dm is not None:
+            loss_dm = description_loss(out.D_hat, batch.streams["D"], batch.lengths, args.dm_loss)  # Eq. (2)
         # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1 is tuned to that.
         loss = loss_align + args.lam * loss_dm / args.description_width  # Eq. (6)
         return {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}, similarity(M_tilde, L_tilde).detach()
@@ -120,11 +123,12 @@ def main(args: Options) -> None:
 
     torch.manual_seed(args.seed)
     model, tokenizer = checkpoint.build(vars(args), device, fresh=True)  # F.1 line 2. Of ψ_enc only LoRA trains.
-    check_clips(train, dev, model, tokenizer)
-    plan_chunks(model, args.chunk_frames, dtype)  # ψ_vis takes the frames in chunks, to fit in memory
+    freeze(model.psi_dec)  # it has no part in this stage
+    T, _ = check_clips(train, dev, model, tokenizer)
+    mmlp = MMLP(model, tokenizer, train + dev, args)
+    fit_to_device(model, args, T)  # plans the chunks in which ψ_vis takes the frames, if they do not fit at once
     if ranks.SIZE > 1 and device.type == "cuda":
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)  # in place
-    mmlp = MMLP(model, tokenizer, args)
+        convert_sync_batchnorm(model)  # in place
 
     optimizer = torch.optim.AdamW(decay_groups(mmlp, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # to clip, call its unscale_ first

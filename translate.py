@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 import numpy as np
 import torch
-from torch import Tensor
-from data import Loader, center_crop
+from data import Loader, Streams, center_crop, join
 from model import MMSLT, average
 from support import ranks
 from support.checkpoint import Checkpoint
@@ -42,6 +41,7 @@ class Translator:
         self, model: MMSLT, tokenizer: Tokenizer, max_new_tokens: int = 150, beams: int = 8, batch_size: int = 32
     ) -> None:
         self.model, self.tokenizer, self.beams, self.batch_size = for_inference(model), tokenizer, beams, batch_size
+        max_new_tokens *= 5 if "ByT5" in type(tokenizer.inner).__name__ else 1  # its tokens are bytes
         self.max_new_tokens = min(max_new_tokens, model.lm.config.max_position_embeddings)
 
     @classmethod
@@ -79,19 +79,21 @@ class Translator:
         results: dict[Clip, Any] = {clip: clip.problem or too_long(clip, model) for clip in clips}
         lengths = {clip: len(clip.at_rate(model.config.frame_rate)) for clip in clips if not results[clip]}
         order = sorted(lengths, key=lambda clip: lengths[clip])  # like with like, for little padding
-        pieces: dict[Clip, list[Tensor]] = defaultdict(list)
-        batch: dict[Clip, Tensor] = {}
+        pieces: dict[Clip, list[Streams]] = defaultdict(list)
+        batch: dict[Clip, Streams] = {}
         psi_vis, size, decode = model.psi_vis, model.config.image_size, InHalves(self.decode)
-        features = InHalves(lambda frames: [psi_vis.features(center_crop(frames, size))] if psi_vis else [])
+        features = InHalves(
+            lambda frames: [psi_vis.features(center_crop(frames, size))] if psi_vis else [frames[:, 0, 0, :0]]
+        )
         with progress(None, "translating", total=len(order), unit="clip", delay=2) as bar:
-            for i, piece in loader.load(loader.read, order):  # the workers' clips interleave
+            for i, piece, _ in loader.load(loader.read, order):  # the workers' clips interleave
                 if isinstance(piece, str):
                     results[order[i]] = piece
                     continue
-                V = torch.cat(features(piece.frames)) if psi_vis else None  # F.2 line 5
-                pieces[clip := order[i]].append(torch.cat([x for x in (V, piece.D) if x is not None], dim=1))
-                if sum(map(len, pieces[clip])) == lengths[clip]:
-                    batch[clip] = torch.cat(pieces.pop(clip))
+                piece["V"] = torch.cat(features(piece.pop("frames")))  # F.2 line 5. Without video it has no columns.
+                pieces[clip := order[i]].append(piece)
+                if sum(len(piece["V"]) for piece in pieces[clip]) == lengths[clip]:
+                    batch[clip] = join(pieces.pop(clip))
                     bar.update()
                 if len(batch) >= min(self.batch_size, BATCH_FRAMES / lengths[clip]):
                     results.update(zip(batch, decode(list(batch.values())), strict=True))
@@ -99,11 +101,10 @@ class Translator:
             results.update(zip(batch, decode(list(batch.values())) if batch else [], strict=True))
         return [results[clip] for clip in clips]
 
-    def decode(self, clips: list[Tensor]) -> list[Translation]:
-        """F.2 lines 6-8, with beam search. A clip is its V, and then its D if the network has no mapper."""
+    def decode(self, clips: list[Streams]) -> list[Translation]:
+        """F.2 lines 6-8, with beam search. A clip is its V, and any other streams."""
         model, tokenizer = self.model, self.tokenizer
-        V, D = torch.cat(clips).tensor_split([model.psi_vis.width if model.psi_vis else 0], dim=1)
-        out = model.encode(V, [len(clip) for clip in clips], D)
+        out = model.encode([len(clip["V"]) for clip in clips], **join(clips))
         found = beam_search(model, out.M, out.mask, tokenizer.prefix, tokenizer.eos, self.beams, self.max_new_tokens)
         pooled = average(out.M, out.mask).tolist()
         return [Translation(tokenizer.decode(ids), ids, M) for ids, M in zip(found, pooled, strict=True)]

@@ -3,17 +3,18 @@
 Keep it faithful: a slower baseline makes every ratio false. docs/performance.md lists what it does.
 """
 
+import copy
 import random
 import time
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 import av
 import numpy as np
 import torch
 import torch.nn.functional as F
+from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -21,13 +22,13 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
-from describe import MLLM, Job, Reply
-from model import MMSLT, TextEncoder, freeze
+from model import MMSLT, LoRA, freeze
 from pretrain import alignment_loss
 from support.language import Tokenizer
 from support.video import Clip
 from support.workers import default_workers
 
+TOKENS = 21  # in a PHOENIX14T translation. Random weights never write </s>, so this is the limit.
 NORMALISE = transforms.Compose(
     [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
 )
@@ -88,10 +89,15 @@ def encode(model: Any, frames: Tensor, lengths: list[int]) -> tuple[Tensor, Tens
     return D_hat, M, mask
 
 
-def prepare(model: MMSLT) -> MMSLT:
-    assert model.psi_vis
+def prepare(model: Any) -> MMSLT:
+    """The network with the same weights, in NCHW and with peft's LoRA."""
     model.psi_vis.backbone.to(memory_format=torch.contiguous_format)
-    return model
+    weights, adapted = model.lm.state_dict(), [name for name, x in model.lm.named_modules() if isinstance(x, LoRA)]
+    for name in adapted:
+        model.lm.set_submodule(name, model.lm.get_submodule(name).base_layer)
+    inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=adapted), model.lm)
+    model.lm.load_state_dict({name: x for name, x in weights.items() if "lora_" in name}, strict=False)
+    return model.train(model.training)
 
 
 def teacher_forced(model: MMSLT, tokenizer: Tokenizer, M: Tensor, mask: Tensor, clips: list[Clip]) -> Tensor:
@@ -100,33 +106,44 @@ def teacher_forced(model: MMSLT, tokenizer: Tokenizer, M: Tensor, mask: Tensor, 
     return F.cross_entropy(out.logits.flatten(0, 1), labels.flatten(), label_smoothing=0.2)
 
 
-def train(stage: str, model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], epochs: int) -> float:
-    """The seconds that the last epoch takes."""
-    device, first = model.log_tau.device, stage == "pretrain"
+def train(stage: str, model: MMSLT, tokenizer: Tokenizer, data: tuple, epochs: int, out: Path) -> dict[str, float]:
+    """The seconds that the last epoch's steps take, its dev pass, and its save. `data` is the train and dev clips."""
+    device, first, (clips, dev), size = model.log_tau.device, stage == "pretrain", data, model.config.image_size
     freeze(model.psi_dec if first else model.psi_dm)
-    optimizer = torch.optim.AdamW([weight for weight in model.train().parameters() if weight.requires_grad], 1e-4)
-    text_encoder = TextEncoder(model.psi_enc).encoder.train()
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-4)
+    text_encoder = copy.deepcopy(model.psi_enc, {id(weight): weight for weight in model.psi_enc.parameters()}).train()
     half = first and device.type == "cuda"
     scaler = torch.amp.GradScaler(device.type, enabled=half)
+
+    def loss_of(frames: Tensor, lengths: list[int], batch: list[Clip]) -> Tensor:
+        with torch.autocast(device.type, torch.float16, enabled=half):
+            D_hat, M, mask = encode(model, frames, lengths)
+            if not first:
+                return teacher_forced(model, tokenizer, M, mask, batch)
+            text = tokenizer.inner([clip.text for clip in batch], padding=True, return_tensors="pt").to(device)
+            with torch.no_grad():
+                L = text_encoder(**text).last_hidden_state
+            loss = alignment_loss(M.mean(1), L.mean(1), model.log_tau.exp())
+            return loss + 0.1 * F.mse_loss(D_hat, torch.zeros(D_hat.shape).to(device))
+
     for _ in range(epochs):
-        started = time.perf_counter()
-        for frames, lengths, batch in batches(clips, 4 if first else 2, model.config.image_size, training=True):
-            with torch.autocast(device.type, torch.float16, enabled=half):
-                D_hat, M, mask = encode(model, frames, lengths)
-                if first:
-                    text = tokenizer.inner([clip.text for clip in batch], padding=True, return_tensors="pt").to(device)
-                    with torch.no_grad():
-                        L = text_encoder(**text).last_hidden_state
-                    loss = alignment_loss(M.mean(1), L.mean(1), model.log_tau.exp())
-                    loss = loss + 0.1 * F.mse_loss(D_hat, torch.zeros(D_hat.shape).to(device))
-                else:
-                    loss = teacher_forced(model, tokenizer, M, mask, batch)
+        times, _ = [time.perf_counter()], model.train()
+        for batch in batches(clips, 4 if first else 2, size, training=True):
             optimizer.zero_grad()
-            scaler.scale(loss).backward()
+            scaler.scale(loss := loss_of(*batch)).backward()
             scaler.step(optimizer)
             scaler.update()
             loss.item()
-    return time.perf_counter() - started
+        times, _ = [*times, time.perf_counter()], model.eval()
+        with torch.no_grad():
+            for batch in batches(dev, 4, size, training=False) if first else ():
+                loss_of(*batch).item()
+        translate(model, tokenizer, [] if first else dev, TOKENS, scored=True)
+        times.append(time.perf_counter())
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, out / "checkpoint.pth")
+        times.append(time.perf_counter())
+        (out / "checkpoint.pth").unlink()
+    return dict(zip(("seconds", "dev_seconds", "save_seconds"), np.diff(times).tolist(), strict=True))
 
 
 def generate(model: MMSLT, tokenizer: Tokenizer, M: Any, mask: Tensor, tokens: int, beams: int = 8) -> list[list[int]]:
@@ -155,10 +172,15 @@ def translate(model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], tokens: int
     return found
 
 
-def describe(mllm: MLLM, clips: list[Clip]) -> list[str]:
+def describe(processor: Any, model: Any, prompt: str, clips: list[Clip], tokens: int = 256) -> list[str]:
     """One clip at a time, 8 frames a call."""
-    replies: list[Reply] = []
+    message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
+    text, texts = processor.apply_chat_template([message], add_generation_prompt=True), []
     for clip in clips:
-        jobs = [Job(t, [np.array(image)]) for t, image in enumerate(decode(clip.path))]
-        replies += chain.from_iterable(mllm(jobs[t : t + 8]) for t in range(0, len(jobs), 8))
-    return [text for _, text, _ in replies]
+        frames = list(decode(clip.path))
+        for t in range(0, len(frames), 8):
+            images = [[image] for image in frames[t : t + 8]]
+            inputs = processor(text=[text] * len(images), images=images, return_tensors="pt")
+            found = model.generate(**inputs.to(model.device, model.dtype), do_sample=False, max_new_tokens=tokens)
+            texts += processor.batch_decode(found[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    return [text.strip() for text in texts]

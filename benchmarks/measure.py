@@ -4,6 +4,7 @@ import gc
 import json
 import random
 import resource
+import shutil
 import statistics
 import sys
 import time
@@ -18,20 +19,22 @@ import describe
 import finetune
 import pretrain
 from benchmarks import baseline, synthetic
+from benchmarks.baseline import TOKENS
 from data import Loader
 from evaluate import score
 from model import MMSLT, Config
-from support import checkpoint, files, hub, ranks
+from support import checkpoint, files, hub, memory, ranks
 from support.datasets import DataOptions, Dataset
 from support.descriptions import FILE, Writer
 from support.files import read_log
 from support.language import Tokenizer
+from support.state import State
 from support.video import Clip
 from translate import Translator
 
-TOKENS = 21  # in a PHOENIX14T translation. Random weights never write </s>, so this is the limit.
 DEVICE = ranks.device()
 GPU = DEVICE.type == "cuda"
+REPEAT = (9 if GPU else 1, True)  # of one clip's translation, after a warm-up
 
 
 def timed(work: Callable[[], Any], repeats: int = 1, warm: bool = GPU) -> tuple[float, Any]:
@@ -45,11 +48,13 @@ def timed(work: Callable[[], Any], repeats: int = 1, warm: bool = GPU) -> tuple[
 
 
 class Bench:
-    def __init__(self, folder: Path, key: str, ours: bool) -> None:
+    def __init__(self, folder: Path, key: str, ours: bool, share: int = 0, shares: int = 1) -> None:
         self.folder, self.key, self.ours = folder, key, ours
         self.plan = json.loads((folder / "plan.json").read_text())
         self.size, self.data = self.plan["image_size"], folder / key
-        self.clips: list[Clip] = Dataset(DataOptions(data=str(self.data), out=str(folder))).clips("train")
+        dataset = Dataset(DataOptions(data=str(self.data), out=str(folder)))
+        self.clips, self.dev = (clips := dataset.clips("train")), dataset.clips("dev")
+        self.clips = clips[share * len(clips) // shares : (share + 1) * len(clips) // shares]
         if ours:
             ranks.start()  # as every command does
 
@@ -71,25 +76,34 @@ class Bench:
                 for _ in baseline.batches(self.clips, 4, self.size, training=True, workers=0):
                     pass
 
-        return {"seconds": timed(work, 3, warm=True)[0], "items": sum(clip.frames for clip in self.clips)}
+        return {"seconds": timed(work, warm=True)[0]}
 
     def train(self, stage: str, epochs: int = 1 + GPU) -> dict[str, Any]:
-        """Ours is the real command with its default flags, and the time is the one in its log."""
+        """Ours is the real command with its default flags, and the time of its steps is the one in its log."""
         if not self.ours:
-            return {"seconds": baseline.train(stage, *self.network(), self.clips, epochs), "items": len(self.clips)}
-        first = self.data if stage == "pretrain" else self.folder / f"{self.key}_start"
-        flags = ["--data", first, "--out", first, "--lm", self.folder / "lm", "--lang", "de", "--no-imagenet"]
+            return baseline.train(stage, *self.network(), (self.clips, self.dev), epochs, self.data)
+        shutil.rmtree(out := self.data / "run", ignore_errors=True)
+        first = self.data if stage == "pretrain" else out / "start"
+        flags = ["--data", first, "--out", out, "--lm", self.folder / "lm", "--lang", "de", "--no-imagenet"]
         flags += ["--image-size", self.size, "--epochs", epochs]
         if stage == "finetune":  # a stage 1 to start from, on a few frames
             synthetic.write_dataset(first, {"train": [2, 3], "dev": [4]})
             flags += ["--batch-size", 2]
-        synthetic.write_descriptions(first, first / "descriptions")
-        pretrain.main(list(map(str, flags)))
-        if stage == "finetune":
-            gc.collect()
-            flags = ["--data", self.data, "--out", self.data, "--checkpoint", first / "pretrain/best.safetensors"]
-            finetune.main(list(map(str, [*flags, "--epochs", epochs, "--max-new-tokens", 2])))
-        return {"seconds": read_log(self.data / stage)[-1]["train_seconds"], "items": len(self.clips)}
+        synthetic.write_descriptions(first, out / "descriptions")
+        found, end_epoch = {}, State.end_epoch
+
+        def timed_end(state: State, *args: Any, **options: Any) -> bool:
+            found["dev_seconds"] = time.monotonic() - state.stepped_at
+            found["save_seconds"], is_best = timed(lambda: end_epoch(state, *args, **options), warm=False)
+            return is_best
+
+        with patch.object(State, "end_epoch", timed_end):
+            pretrain.main(list(map(str, flags)))
+            if stage == "finetune":
+                gc.collect()
+                flags = ["--data", self.data, "--out", out, "--epochs", epochs, "--max-new-tokens", TOKENS]
+                finetune.main(list(map(str, flags)))
+        return found | {"seconds": read_log(out / stage)[-1]["train_seconds"]}
 
     def busy(self) -> dict[str, Any]:
         """An epoch from batches that are already on the device, as a share of the same epoch with its loading."""
@@ -106,8 +120,8 @@ class Bench:
 
         with patch.object(Loader, "batches", replay):
             self.train("pretrain", epochs=3)
-        _, loading, loaded = (row["train_seconds"] for row in read_log(self.data / "pretrain"))
-        return {"seconds": loading, "items": len(self.clips), "busy": min(1.0, loaded / loading)}
+        _, loading, loaded = (row["train_seconds"] for row in read_log(self.data / "run/pretrain"))
+        return {"seconds": loading, "busy": min(1.0, loaded / loading)}
 
     def evaluate(self) -> dict[str, Any]:
         model, tokenizer = self.network()
@@ -126,35 +140,44 @@ class Bench:
             return ids
 
         seconds, ids = timed(work)
-        return {"seconds": seconds, "items": len(self.clips), "tokens": ids}
+        return {"seconds": seconds, "tokens": ids}
 
     def translate(self) -> dict[str, Any]:
         model, tokenizer = self.network()
         if not self.ours:
-            seconds, _ = timed(lambda: baseline.translate(model, tokenizer, self.clips, TOKENS, scored=False), 3, True)
-            return {"seconds": seconds, "items": 1}
+            seconds, _ = timed(lambda: baseline.translate(model, tokenizer, self.clips, TOKENS, scored=False), *REPEAT)
+            return {"seconds": seconds}
         if self.key == "translate_small_vocab":
             model.vocab = tokenizer.vocabulary([Clip("", Path(), word) for word in synthetic.WORDS]).to(DEVICE)
         translator = Translator(model, tokenizer, TOKENS)
-        return {"seconds": timed(lambda: translator.translate(self.clips[0].path), 3, True)[0], "items": 1}
+        return {"seconds": timed(lambda: translator.translate(self.clips[0].path), *REPEAT)[0]}
 
     def describe(self) -> dict[str, Any]:
         with DEVICE:
             processor, model = synthetic.llava(self.plan["mllm"])
         model.to(torch.float32 if not GPU else torch.bfloat16 if self.ours else torch.float16)
-        rng, generate, counted = random.Random(0), model.generate, []
+        rng, generate, prompts, written = random.Random(0), model.generate, [], []
 
-        def generate_varied(input_ids: torch.Tensor, **inputs: Any) -> torch.Tensor:
-            """Random weights never stop, so each reply is cut at 40 to 110 tokens, like the paper's examples."""
-            ends = torch.tensor([input_ids.shape[1] + rng.randint(40, 110) for _ in input_ids], device=DEVICE)
-            counted.append((int(ends.sum()), len(inputs["pixel_values"].flatten(0, 1))))
-            return generate(input_ids, **inputs, stopping_criteria=[lambda ids, *_, **__: ends <= ids.shape[1]])
+        def stop_in_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            """Random weights never stop. So a reply's first token is its length: 40 to 110, as in the paper."""
+            if (step := ids.shape[1] - prompts[-1]) == 0:
+                written.extend(rng.randint(40, 110) for _ in ids)
+                return scores.index_put((torch.arange(len(ids)), torch.tensor(written[-len(ids) :])), scores.max() + 1)
+            scores[:, model.generation_config.eos_token_id] = torch.where(ids[:, -step] == step + 1, 1e9, -1e9)
+            return scores
 
-        model.generate = generate_varied
-        args = describe.Options(prompt=describe.PROMPTS["3"])
+        def generate_varied(input_ids: torch.Tensor, **inputs: Any) -> Any:
+            prompts.extend([input_ids.shape[1]] * ("pixel_values" in inputs))
+            return generate(input_ids, **inputs, logits_processor=[stop_in_time])
+
+        model.generate, args = generate_varied, describe.Options(prompt=describe.PROMPTS["3"])
+        text, vision = (
+            sum(p.numel() for p in part.parameters())
+            for part in (model.model.language_model.layers, model.model.vision_tower)
+        )
         with ExitStack() as stack:
             stack.enter_context(patch.multiple(hub, load=lambda *_: processor, load_model=lambda *_, **__: model))
-            path = self.data / f"{self.ours}-{FILE}"
+            (path := self.data / FILE).unlink(missing_ok=True)
             store = Writer(stack.enter_context(files.connect(path)), path, {"every": 1}, None)
 
             def work() -> None:
@@ -162,28 +185,26 @@ class Bench:
                     for replies in describe.describe(describe.new_jobs(self.clips, store), args, DEVICE):
                         store.add_texts({i: text for i, text, _ in replies})
                 else:
-                    baseline.describe(describe.MLLM(args, DEVICE), self.clips)
+                    baseline.describe(processor, model, args.prompt, self.clips)
 
             seconds, _ = timed(work, warm=False)
-        tokens, tiles = map(sum, zip(*counted, strict=True))
-        text, vision = (
-            sum(p.numel() for p in part.parameters())
-            for part in (model.model.language_model.layers, model.model.vision_tower)
-        )
-        flops = 2 * (text * tokens + vision * tiles * processor.num_image_tokens)
-        return {"seconds": seconds, "items": sum(clip.frames for clip in self.clips), "flops": flops}
+        frame = text * prompts[0] + vision * 2 * processor.num_image_tokens  # the whole frame, and one tile
+        return {"seconds": seconds, "flops": 2 * (frame * len(written) + text * sum(written)), "tokens": written}
 
     def run(self) -> dict[str, Any]:
         kind, _, variant = self.key.partition("_")
         if variant == "16gb" and GPU:
             torch.cuda.set_per_process_memory_fraction(min(1.0, 15e9 / torch.cuda.mem_get_info()[1]))
+        elif variant == "16gb":
+            memory.device_bytes = lambda: 16e9
         if kind in ("pretrain", "finetune"):
             found = self.train(kind, epochs=1) if variant else self.train(kind)
         else:
             found = getattr(self, kind)()
+        found |= {"frames": sum(x.frames for x in self.clips), "dev_frames": sum(x.frames for x in self.dev)}
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         return found | {"peak_gb": (torch.cuda.max_memory_allocated() if GPU and kind != "load" else resident) / 1e9}
 
 
 if __name__ == "__main__":
-    print(json.dumps(Bench(Path(sys.argv[1]), sys.argv[2], ours=sys.argv[3] == "ours").run()))
+    print(json.dumps(Bench(Path(sys.argv[1]), sys.argv[2], sys.argv[3] == "ours", *map(int, sys.argv[4:])).run()))

@@ -1,6 +1,6 @@
 """Time this project beside the authors' recipe, at full model size with random weights. It needs no network or data.
 
-    python benchmarks/run.py [--json] [--only pretrain,evaluate]
+    python benchmarks/run.py [--json] [--only pretrain,evaluate] [--rounds 2] [--seed 0]
 
 It uses a GPU if there is one. docs/performance.md has the method and the current table.
 """
@@ -16,46 +16,56 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+import numpy as np  # noqa: E402
 import torch  # noqa: E402
-from benchmarks import synthetic  # noqa: E402
+from benchmarks import operators, synthetic  # noqa: E402
 from support import hub, ranks  # noqa: E402, F401  (hub quiets transformers)
 from support.cli import Flags, UserError, command, say  # noqa: E402
 from support.inference import Linear  # noqa: E402
 
 GPU = torch.cuda.is_available()
+FRAMES = {"train": 827_354, "dev": 55_775, "test": 64_627}  # in PHOENIX14T
+EPOCHS = {"pretrain": 80, "finetune": 200}
 
 
 @dataclass
 class Options(Flags):
     only: Annotated[str | None, "the rows to run, separated by commas"] = None
+    rounds: Annotated[Literal["1", "2", "4"], "how often the two sides take turns"] = "2"
+    seed: Annotated[int, "decides the lengths of the clips", ">= 0"] = 0
     json: Annotated[bool, "print the results as JSON"] = False
     tiny: Annotated[bool, "toy sizes, to check that the benchmark runs; its figures mean nothing"] = False
 
 
-def workloads(tiny: bool) -> dict[str, tuple]:
+def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
     """Each row's clip lengths, and its frames' shape and format if they are not PHOENIX14T's."""
-    T = [length // 32 + 1 for length in synthetic.LENGTHS] if tiny else synthetic.LENGTHS
-    many = 12 if GPU and not tiny else 1
+    rng, many = np.random.default_rng(seed), 12 if GPU and not tiny else 1
+
+    def draw(count: int, part: int = 1) -> list[int]:
+        """In groups of four, so that each of the baseline's shares is a fair sample too."""
+        drawn = [T for _ in range(count // 4) for T in synthetic.lengths(4, rng)]
+        return [T // (32 if tiny else part) + 1 if tiny or part > 1 else T for T in drawn]
+
     longest, one = ([15], [4]) if tiny else ([475], [100])
     rows = {
-        "load": (T[:8],),  # eight clips: each combination of the three augmentations
-        "load_jpeg": ([t // 2 + 1 for t in T[:8]], (512, 512), "jpg"),
-        "load_mp4": ([t // 4 + 1 for t in T[:8]], (720, 1280), "mp4"),
-        "pretrain": (T * many,),
-        "finetune": (T * max(1, many // 2),),
-        "evaluate": (T * (4 if GPU else 1),),
+        "load": (draw(8),),  # eight clips: each combination of the three augmentations
+        "load_jpeg": (draw(8, 2), (512, 512), "jpg"),
+        "load_mp4": (draw(8, 4), (720, 1280), "mp4"),
+        "pretrain": (draw(16 * many),),
+        "finetune": (draw(8 * many),),
+        "evaluate": (draw(64 if GPU else 8),),
         "translate": (one,),
         "translate_small_vocab": (one,),
-        "describe": ([T[0], T[4], T[2]] if GPU else T[:1],),
-        "pretrain_16gb": (longest + T[1:],),
-        "finetune_16gb": (longest + T[1:8],),
+        "describe": (draw(4, 1 if GPU else 8),),
+        "pretrain_16gb": (longest + draw(16)[1:],),
+        "finetune_16gb": (longest + draw(8)[1:],),
     }
-    return rows | ({"busy": (T * 2 * many,)} if GPU or tiny else {})
+    return rows | ({"busy": (draw(32 * many),)} if GPU or tiny else {})
 
 
 def flops(key: str, lengths: list[int]) -> float:
@@ -73,7 +83,7 @@ def flops(key: str, lengths: list[int]) -> float:
 
 def peak_rate(dtype: torch.dtype) -> float:
     """FLOP a second in a large matrix product."""
-    n, times = 8192 if GPU else 2048, []
+    n, times = 8192 if GPU else 1536, []
     x = torch.randn(n, n, dtype=dtype, device=ranks.device())
     for _ in range(8):
         started = time.perf_counter()
@@ -82,8 +92,8 @@ def peak_rate(dtype: torch.dtype) -> float:
     return 2 * n**3 / min(times)
 
 
-def measure(folder: Path, key: str, side: str) -> dict[str, Any]:
-    line = [sys.executable, "-m", "benchmarks.measure", str(folder), key, side]
+def measure(folder: Path, key: str, side: str, share: int = 0, shares: int = 1) -> dict[str, Any]:
+    line = [sys.executable, "-m", "benchmarks.measure", str(folder), key, side, str(share), str(shares)]
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     if done.returncode:
         say(done.stderr)
@@ -91,68 +101,114 @@ def measure(folder: Path, key: str, side: str) -> dict[str, Any]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def row(folder: Path, key: str, lengths: list[int], rates: dict[str, float]) -> dict[str, Any]:
-    ours = measure(folder, key, "ours")
-    found = {"unit": "frames/s" if key.startswith(("load", "describe")) else "clips/s"}
-    found |= {"ours": ours["items"] / ours["seconds"], "seconds": ours["seconds"], "peak_gb": ours["peak_gb"]}
-    if key == "busy":
-        return found | {"busy": ours["busy"]}
-    if not key.endswith("16gb"):
-        theirs = measure(folder, key, "baseline")
-        found |= {"baseline": theirs["items"] / theirs["seconds"], "baseline_peak_gb": theirs["peak_gb"]}
-        found["ratio"] = theirs["seconds"] / ours["seconds"]
-        if "tokens" in ours:
-            found["same_tokens"] = ours["tokens"] == theirs["tokens"]
-    if work := ours.get("flops") or flops(key, lengths):
-        found["floor_share"] = (
-            work / rates["float32" if key.startswith(("evaluate", "translate")) else "mixed"] / ours["seconds"]
-        )
-    return found
+def compare(ours: list[dict], theirs: list[dict], frames: str = "frames", seconds: str = "seconds") -> dict[str, Any]:
+    """Each side's frames a second over all rounds, their ratio, and the lowest and highest ratio of one round."""
+    a, b = (sum(x[frames] for x in side) / sum(x[seconds] for x in side) for side in (ours, theirs))
+    each = [x[frames] / x[seconds] / (y[frames] / y[seconds]) for x, y in zip(ours, theirs, strict=True)]
+    return {"ours": a, "baseline": b, "ratio": a / b, "spread": [min(each), max(each)]}
 
 
-def table(rows: dict[str, dict]) -> str:
-    columns = {"baseline": "{:.4g}", "ours": "{:.4g}", "ratio": "{:.2f}x", "baseline_peak_gb": "{:.1f}"}
-    columns |= {"peak_gb": "{:.1f}", "floor_share": "{:.0%}"}
-    lines = ["| Key | Unit | Authors' recipe | Ours | Ratio | Their peak GB | Our peak GB | Share of the floor |"]
-    lines.append("|---|---|--:|--:|--:|--:|--:|--:|")
-    for key, found in rows.items():
+def whole_epoch(found: dict) -> dict[str, float]:
+    """From one round's steps, dev pass and save, an epoch of PHOENIX14T."""
+    steps, dev = found["seconds"] / found["frames"], found["dev_seconds"] / found["dev_frames"]
+    return {"frames": FRAMES["train"], "seconds": FRAMES["train"] * steps + FRAMES["dev"] * dev + found["save_seconds"]}
+
+
+def rows_for(folder: Path, key: str, lengths: list[int], rates: dict[str, float], rounds: int) -> dict[str, dict]:
+    if key == "busy" or key.endswith("16gb"):
+        found = measure(folder, key, "ours")
+        return {key: found | {"ours": found["frames"] / found["seconds"]}}
+    # The sides take turns, and the first alternates. To save time, a slow baseline does a share of the clips in each.
+    ours, theirs, shares = [], [], rounds if key in ("pretrain", "finetune", "evaluate", "describe") else 1
+    for n in range(rounds):
+        for side in ("baseline", "ours") if n % 2 == 0 else ("ours", "baseline"):
+            if side == "ours":
+                ours.append(measure(folder, key, side))
+            else:
+                theirs.append(measure(folder, key, side, n % shares, shares))
+    found = compare(ours, theirs) | {"seconds": sum(lengths) / compare(ours, theirs)["ours"]}
+    found |= {"peak_gb": max(x["peak_gb"] for x in ours), "baseline_peak_gb": max(x["peak_gb"] for x in theirs)}
+    if key == "evaluate":
+        found["same_tokens"] = ours[0]["tokens"] == [ids for x in theirs for ids in x["tokens"]]
+    if work := ours[0].get("flops") or flops(key, lengths):
+        mixed = key in EPOCHS or (key == "describe" and GPU)
+        found["floor_share"] = work / rates["mixed" if mixed else "float32"] / found["seconds"]
+    if key not in EPOCHS:
+        return {key: found}
+    return {key: found, f"{key}_epoch": compare(list(map(whole_epoch, ours)), list(map(whole_epoch, theirs)))}
+
+
+def projected_hours(rows: dict[str, dict]) -> dict[str, dict[str, float]]:
+    """Each stage of the paper's PHOENIX14T run on this device. On a CPU, describing is timed on a far smaller MLLM."""
+    work = {"describe": sum(FRAMES.values())} if GPU else {}
+    work |= {f"{stage}_epoch": epochs * FRAMES["train"] for stage, epochs in EPOCHS.items()}
+    work |= {"evaluate": FRAMES["test"]}
+    return {
+        key.removesuffix("_epoch"): {side: frames / rows[key][side] / 3600 for side in ("baseline", "ours")}
+        for key, frames in work.items()
+        if key in rows
+    }
+
+
+def table(rows: dict[str, dict], device: str) -> str:
+    columns = {"baseline": "{:.4g}", "ours": "{:.4g}", "ratio": "{:.2f}x", "spread": "{0[0]:.2f} to {0[1]:.2f}"}
+    columns |= {"baseline_peak_gb": "{:.1f}", "peak_gb": "{:.1f}", "floor_share": "{:.0%}"}
+    titles = ["Key", "Device", "Their frames/s", "Ours", "Ratio", "Spread", "Their peak GB", "Ours", "Of the floor"]
+    lines = ["| " + " | ".join(titles) + " |", "|---|---" + "|--:" * len(columns) + "|"]
+    for key, found in ((key, found) for key, found in rows.items() if key != "operators"):
         cells = [style.format(found[name]) if name in found else "" for name, style in columns.items()]
-        lines.append("| " + " | ".join([f"`{key}`", found["unit"], *cells]) + " |")
+        lines.append("| " + " | ".join([f"`{key}`", device, *cells]) + " |")
+    lines.append("")
+    if "translate" in rows:
+        lines.append(f"One clip is translated in {1000 * rows['translate']['seconds']:,.0f} ms.")
     if "evaluate" in rows:
-        lines.append(f"\nevaluate gave the same tokens as the recipe: {rows['evaluate']['same_tokens']}")
+        lines.append(f"evaluate gave the same tokens as the recipe: {rows['evaluate']['same_tokens']}")
     if "busy" in rows:
         lines.append(f"The loader keeps the device {rows['busy']['busy']:.0%} busy.")
+    for stage, counts in rows.get("operators", {}).items():
+        lines.append(f"Operator calls in a step of {stage}, by its clips: {counts}")
+    for stage, hours in projected_hours(rows).items():
+        lines.append(
+            "Projected for PHOENIX14T, {}: {ours:,.1f} hours, and theirs {baseline:,.1f}".format(stage, **hours)
+        )
     return "\n".join(lines)
 
 
 @command
 def main(args: Options) -> None:
-    work = workloads(args.tiny)
+    work = workloads(args.tiny, args.seed) | {"operators": ()}
     keys = args.only.split(",") if args.only else list(work)
     if unknown := set(keys) - set(work):
         raise UserError(f"there is no row {min(unknown)}; the rows are {', '.join(work)}.")
     rates = {"float32": peak_rate(torch.float32)}
-    rates["mixed"] = peak_rate(torch.float16) if GPU else rates["float32"]
-    cpu = f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
-    device = torch.cuda.get_device_name() if GPU else cpu
-    machine = f"{device}, {rates['mixed'] / 1e9:.0f} GFLOP/s, torch {torch.__version__}"
-    rows = {}
+    rates["mixed"] = peak_rate(ranks.autocast_type())
+    kind = torch.cuda.get_device_name() if GPU else torch.backends.cpu.get_cpu_capability()
+    device = f"{kind}, {str(ranks.autocast_type()).removeprefix('torch.')}"
+    speeds = f"{rates['mixed'] / 1e9:.0f} GFLOP/s ({rates['float32'] / 1e9:.0f} in float32)"
+    machine = f"{device}, {platform.machine()}, {torch.get_num_threads()} threads, {speeds}, torch {torch.__version__}"
+    rows, rng = {}, np.random.default_rng(args.seed)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         plan = {"image_size": 32 if args.tiny else 224, "mllm": "tiny" if args.tiny else "7B" if GPU else "small"}
         (folder / "plan.json").write_text(json.dumps(plan))
         toy = {"d_model": 32, "layers": 1, "attention_heads": 2, "ffn_dim": 32, "vocab": 2400}
-        if not all(key.startswith(("load", "describe")) for key in keys):
+        if not all(key.startswith(("load", "describe", "operators")) for key in keys):
             # In a process of its own, because a child's peak memory starts from its parent's.
             sizes = toy if args.tiny else synthetic.MBART_LARGE
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 pool.submit(synthetic.write_mbart, folder / "lm", sizes).result()
         for key in keys:
+            if key == "operators":
+                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                    rows[key] = pool.submit(operators.count_both_stages, folder / key).result()
+                continue
             lengths, *frames = work[key]
-            synthetic.write_dataset(folder / key, {"train": lengths, "dev": [2, 3]}, *frames)
-            rows[key] = row(folder, key, lengths, rates)
-            say(f"{key}: {json.dumps(rows[key])}")
-    print(json.dumps({"machine": machine} | rows) if args.json else f"{machine}\n\n{table(rows)}")
+            dev = [2, 3] if args.tiny or key not in EPOCHS else synthetic.lengths(32 if GPU else 2, rng)
+            synthetic.write_dataset(folder / key, {"train": lengths, "dev": dev}, *frames)
+            rows |= (found := rows_for(folder, key, lengths, rates, int(args.rounds)))
+            say(json.dumps(found))
+    summary = {"machine": machine, "hours": projected_hours(rows)} | rows
+    print(json.dumps(summary) if args.json else f"{machine}\n\n{table(rows, device)}")
 
 
 if __name__ == "__main__":

@@ -16,10 +16,16 @@ from support import files
 from support.datasets import DataOptions, Dataset
 from support.descriptions import FILE, Writer
 
-# The 16 quantiles of the clip lengths of PHOENIX14T's dev and test splits (mean 104), mixed so that each half is fair.
-LENGTHS = [33, 192, 67, 135, 86, 118, 99, 105, 46, 162, 57, 148, 78, 125, 93, 112]
+# Every fifth percentile of the clip lengths in PHOENIX14T's dev and test splits.
+QUANTILES = [16, 37, 47, 56, 64, 73, 80, 87, 92, 97, 102, 107, 112, 117, 123, 130, 139, 149, 161, 180, 272]
 WORDS = [f"w{i}" for i in range(2196)]  # with the special tokens, about the 2,200 that PHOENIX14T's training text uses
 MBART_LARGE = {"d_model": 1024, "layers": 12, "attention_heads": 16, "ffn_dim": 4096, "vocab": 250_054}
+
+
+def lengths(count: int, rng: np.random.Generator) -> list[int]:
+    """Clip lengths as in PHOENIX14T, in random order: one from each of `count` equal slices of their distribution."""
+    shares = (rng.permutation(count) + rng.random(count)) / count
+    return np.interp(shares, np.linspace(0, 1, len(QUANTILES)), QUANTILES).round().astype(int).tolist()
 
 
 def picture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:

@@ -4,16 +4,15 @@ import json
 import os
 import re
 import zlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 import torch
-import torchvision
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 from torch.optim import Optimizer
-from model import MMSLT, Config, imagenet_weights
+from model import MMSLT, Config, create_backbone
 from support import authors, files, hub
 from support.cli import Flags, UserError, flag, say
 from support.language import Tokenizer, load_lm
@@ -29,13 +28,12 @@ def build(settings: dict[str, Any], device: torch.device, fresh: bool) -> tuple[
     config = Config(**{name: settings[name] for name in NETWORK if name in settings})
     if not config.video and (config.mapper or not config.descriptions):
         raise UserError("--no-video needs --no-mapper, and descriptions to translate from.")
-    if config.backbone not in torchvision.models.list_models():
-        raise UserError(f"torchvision has no backbone {config.backbone}.")
-    if config.video and config.imagenet and fresh:
-        with hub.loading(f"ImageNet's weights for the backbone {config.backbone}"):
-            imagenet_weights(config.backbone)
+    config.imagenet &= fresh
+    if config.video and fresh:
+        with hub.loading(f"the backbone {config.backbone}"):
+            create_backbone(config)
     tokenizer = Tokenizer(config.lm, settings["lang"])
-    return MMSLT(replace(config, imagenet=config.imagenet and fresh), load_lm(config.lm)).to(device), tokenizer
+    return MMSLT(config, load_lm(config.lm)).to(device), tokenizer
 
 
 def trained(model: MMSLT) -> dict[str, Tensor]:

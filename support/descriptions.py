@@ -4,7 +4,8 @@ frames     id, digest, text    one row for each distinct frame; the text is NULL
 features   id, vector          the description encoder's float32 feature of that text
 clips      name, stamp, ids    for each frame of a clip, the id of its description
 
-Format 1 has the same tables, but its stamps saw only part of a clip. Such a clip is known by its frames' digests.
+Formats 1 and 2 have the same tables. The stamps of format 1 saw only part of a clip, so such a clip is known by its
+frames' digests. In format 3 the setting frame_size may be "within N" as well as a number.
 """
 
 import hashlib
@@ -21,7 +22,7 @@ from support.cli import UserError, differences, progress
 from support.files import connect
 from support.video import Clip, read_frames
 
-FORMAT = 2
+FORMAT = 3
 FILE = "descriptions.sqlite"
 TABLES = [
     "settings (json TEXT)",
@@ -31,12 +32,20 @@ TABLES = [
 ]
 
 
+def resized(frame: np.ndarray, size: int | str) -> np.ndarray:
+    image = Image.fromarray(frame)
+    if isinstance(size, int):
+        return np.array(image.resize((size, size)))
+    image.thumbnail((side := int(size.removeprefix("within ")), side))  # which keeps the shape, and never enlarges
+    return np.array(image)
+
+
 def views(clip: Clip, settings: dict[str, Any]) -> Iterator[tuple[int, list[np.ndarray]]]:
     """What the MLLM is shown of a clip, and from which frame: every Nth on its own, or one video of a few."""
     count, size = settings.get("video_frames"), settings.get("frame_size")
     every_nth = range(0, clip.frames, settings.get("every", 1))
     indices = np.linspace(0, clip.frames - 1, count).round().astype(int).tolist() if count else every_nth
-    frames = (np.array(Image.fromarray(x).resize((size, size))) if size else x for x in read_frames(clip, indices))
+    frames = (resized(x, size) if size else x for x in read_frames(clip, indices))
     return iter([(0, list(frames))]) if count else ((t, [frame]) for t, frame in zip(indices, frames, strict=True))
 
 

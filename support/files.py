@@ -44,7 +44,7 @@ def read_text(path: Path) -> str:
 @contextmanager
 def connect(path: Path, timeout: float = 120) -> Iterator[sqlite3.Connection]:
     try:
-        with closing(sqlite3.connect(path, timeout=timeout)) as db:
+        with closing(sqlite3.connect(path, timeout=timeout, check_same_thread=False)) as db:
             yield db
     except sqlite3.Error as error:
         if "locked" in str(error):

@@ -10,12 +10,12 @@ from itertools import chain, pairwise
 from typing import Any
 import torch
 import torch.nn.functional as F
-from peft.tuners.lora import LoraLayer
+from timm.models.resnet import BasicBlock, Bottleneck, ResNet
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
-from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
-from transformers import DynamicCache, EncoderDecoderCache
-from model import MMSLT
+from transformers import DynamicCache, EncoderDecoderCache, GenerationConfig
+from transformers.modeling_outputs import BaseModelOutput
+from model import MMSLT, LoRA
 
 ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
@@ -23,12 +23,24 @@ ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_cap
 class Linear(nn.Module):
     """On an x86 CPU it goes to oneDNN, which is twice as fast for the few rows of a decoding step."""
 
-    def __init__(self, weight: Tensor, bias: Tensor) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight, self.bias = weight.detach(), bias.detach()
+        self.weight, self.bias = weight.detach(), bias if bias is None else bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x.to_mkldnn() if ONEDNN and x.is_cpu else x, self.weight, self.bias).to_dense()
+
+
+def replace_linears(module: nn.Module) -> None:
+    """Put the Linear above in the place of every linear layer, with any LoRA merged: W + (α/r) B A."""
+    for name, layer in list(module.named_children()):
+        if isinstance(layer, LoRA):
+            W, A, B = layer.base_layer, layer.lora_A.default.weight, layer.lora_B.default.weight
+            setattr(module, name, Linear(W.weight.addmm(B, A, alpha=layer.scale), W.bias))
+        elif type(layer) is nn.Linear:
+            setattr(module, name, Linear(layer.weight, layer.bias))
+        else:
+            replace_linears(layer)
 
 
 @torch.no_grad()
@@ -36,20 +48,13 @@ def for_inference(model: MMSLT) -> MMSLT:
     """A copy in eval mode with LoRA merged and BatchNorm folded. It shares the other weights, and changes none."""
     shared: dict[int, Any] = {id(x): x for x in chain(model.parameters(), model.buffers())}
     fast = copy.deepcopy(model, shared).eval()
-    layer: Any
-    for module in [*fast.psi_enc.modules(), *fast.psi_dec.modules()]:
-        for name, layer in list(module.named_children()):
-            if isinstance(layer, LoraLayer):
-                base: Any = layer.get_base_layer()
-                setattr(module, name, Linear(layer.get_delta_weight("default").add_(base.weight), base.bias))
-            elif isinstance(layer, nn.Linear) and layer.bias is not None and not isinstance(module, LoraLayer):
-                setattr(module, name, Linear(layer.weight, layer.bias))
-    for layer in fast.psi_dec.layers:
+    replace_linears(fast.lm)
+    for layer in getattr(fast.psi_dec, "layers", []):
         layer.encoder_attn = SharedByBeams(layer.encoder_attn)
     for module in list(fast.psi_vis.modules()) if fast.psi_vis else []:
-        if isinstance(module, ResNet | BasicBlock | Bottleneck | nn.Sequential):  # these call their children in order
+        if type(module) in (ResNet, BasicBlock, Bottleneck, nn.Sequential):  # these call their children in order
             for (name, layer), (next_name, norm) in pairwise(list(module.named_children())):
-                if isinstance(layer, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
+                if type(layer) is nn.Conv2d and type(norm) in (nn.BatchNorm2d, nn.SyncBatchNorm):
                     setattr(module, name, fuse_conv_bn_eval(layer, norm))
                     setattr(module, next_name, nn.Identity())
     return fast
@@ -71,6 +76,18 @@ def beam_search(
     model: MMSLT, M: Tensor, mask: Tensor, prefix: list[int], eos: int, beams: int, max_new_tokens: int
 ) -> list[list[int]]:
     """Each clip's best token ids, from the prefix to </s>. A sentence's score is its mean log-probability."""
+    if not hasattr(model.psi_dec, "layers"):  # a decoder of another build, such as T5's, is left to transformers
+        vocab, ends = model.vocab, dict.fromkeys(["eos_token_id", "pad_token_id", "forced_eos_token_id"], eos)
+        search = {
+            "num_beams": beams,
+            "max_new_tokens": max_new_tokens,
+            "early_stopping": True,
+            "renormalize_logits": True,
+        }
+        model.lm.generation_config = GenerationConfig(decoder_start_token_id=prefix[0], **search, **ends)
+        only = {} if vocab is None else {"prefix_allowed_tokens_fn": lambda *_: vocab}
+        found = model.lm.generate(encoder_outputs=BaseModelOutput(M), attention_mask=mask, **only).tolist()
+        return [row[: row.index(eos) + 1] for row in found]
     clips, output_layer = list(range(len(M))), Linear(*model.output_layer())
     own, encoded, mask = DynamicCache(), DynamicCache(), mask[:, None, None]  # keys and values of the tokens, and of M
     cache = EncoderDecoderCache(own, encoded)

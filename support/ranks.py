@@ -23,9 +23,11 @@ def device() -> torch.device:
 
 
 def autocast_type(precision: str = "auto") -> torch.dtype:
-    """Unless one is named: bf16 on a GPU that computes in it, fp16 on an older one, and fp32 on a CPU."""
+    """Unless one is named: bf16 on a device that computes in it, fp16 on an older GPU, and fp32 on another CPU."""
     if precision == "auto" and torch.cuda.is_available():
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    elif precision == "auto" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        precision = "bf16" if torch.cpu.get_capabilities()["avx512_bf16"] else "fp32"
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
 
 

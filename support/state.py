@@ -25,7 +25,7 @@ from support.datasets import DataOptions
 
 # What may change when a run resumes. The data, descriptions and language model are compared by content.
 FREE = {"out", "checkpoint", "workers", "precision", "chunk_frames", "save_minutes", "tensorboard", "skip_bad_clips"}
-FREE |= {"columns", *checkpoint.PATHS}
+FREE |= {"columns", "compile", *checkpoint.PATHS}
 PARENT = "stage 1's weights"
 AFRESH = "choose another --out, or rename that folder to start again"
 PROGRESS = ("step", "history", "sums", "rates", "seconds")  # what a run resumes from, besides tensors
@@ -38,8 +38,9 @@ class RunOptions(Config, DataOptions):
 
     descriptions_from: Annotated[str | None, "folder of another run's descriptions, or of the authors' files"] = None
     seed: Annotated[int, "decides the initial weights, the order, the augmentation and the dropout", ">= 0"] = 0
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "auto: bf16 or fp16 on a GPU, else fp32"] = "auto"
-    chunk_frames: Annotated[int | None, "frames in ψ_vis at a time (default at 224 px: GPU 256, CPU 64)", "> 0"] = None
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "auto: 16 bits where the device has them"] = "auto"
+    chunk_frames: Annotated[int | None, "frames in ψ_vis at a time (default: as many as fit)", "> 0"] = None
+    compile: Annotated[bool, "run torch.compile on the backbone and the language model"] = False
     workers: Workers = None
     save_minutes: Annotated[float, "save this often, besides after each epoch", ">= 0"] = 15
     tensorboard: Annotated[bool, "also log to OUT/STAGE/tensorboard"] = False

@@ -18,10 +18,10 @@ def default_workers() -> int:
     return min(16, max(1, cores // ranks.LOCAL_SIZE - 1)) if torch.cuda.is_available() else 0
 
 
-def in_workers(read: Callable[[Any], Iterable], items: Sequence, workers: int) -> Iterable[tuple[int, Any]]:
-    """(i, x) for each x in read(items[i]). The workers take turns, so with one x an item, the order is kept.
+def in_workers(read: Callable[[Any], Iterable], items: Sequence, workers: int) -> Iterable[tuple]:
+    """(i, tensors, note) for each pair in read(items[i]). The workers take turns, so with one pair an item, in order.
 
-    If reading fails, x is the message. Raised in a worker, it would reach the user wrapped in a traceback.
+    If reading fails, `tensors` is the message. Raised in a worker, it would reach the user wrapped in a traceback.
     """
     workers, pin = min(workers, len(items)) if len(items) > 1 else 0, torch.cuda.is_available()
     return DataLoader(Work(read, items), None, num_workers=workers, pin_memory=pin, worker_init_fn=ignore_signals)
@@ -35,15 +35,15 @@ class Work(IterableDataset):
         worker = get_worker_info()
         for i in range(worker.id if worker else 0, len(self.items), worker.num_workers if worker else 1):
             try:
-                yield from ((i, shared(x) if worker else x) for x in self.read(self.items[i]))
+                yield from ((i, shared(x) if worker else x, note) for x, note in self.read(self.items[i]))
             except (UserError, OSError) as error:
-                yield i, str(error)
+                yield i, str(error), None
 
 
-def shared(parts: tuple) -> tuple:
+def shared(tensors: dict) -> dict:
     """Move tensors to shared memory now. Left to the queue's thread, a failure would drop the clip without an error."""
     try:
-        return tuple(part.share_memory_() if isinstance(part, torch.Tensor) else part for part in parts)
+        return {name: x.share_memory_() for name, x in tensors.items()}
     except RuntimeError:
         raise UserError("shared memory is full; enlarge /dev/shm, or use --workers 0.") from None
 

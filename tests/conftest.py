@@ -1,4 +1,10 @@
+import os
 import shutil
+
+# Before PyTorch starts, here and in every command that a test runs: one thread for each of pytest's two processes,
+# and float32 by default whatever the CPU, because many tests compare exactly.
+os.environ |= {"OMP_NUM_THREADS": "1", "ATEN_CPU_CAPABILITY": "avx2"}
+
 import pytest
 import torch
 from helpers import CPU, call, describe_flags, finetune_flags, pretrain_flags, write_inputs

@@ -20,7 +20,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 FORKS = multiprocessing.get_context("forkserver")
 MODELS = ("auto.processing_auto", "mbart.modeling_mbart", "llava_onevision.modeling_llava_onevision")
-FORKS.set_forkserver_preload(["torchvision", "peft", *(f"transformers.models.{name}" for name in MODELS)])
+FORKS.set_forkserver_preload(["torchvision", "timm", *(f"transformers.models.{name}" for name in MODELS)])
 
 
 def free_port():

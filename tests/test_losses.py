@@ -43,16 +43,17 @@ def test_eq5_against_numpy(B, tau, seed):
 
 
 @pytest.mark.parametrize("tau, used, lam", [(0.5, 0.5, 0.1), (0.5, 0.5, 0.7), (0.001, 0.01, 0.1)])
-def test_eq6_by_hand(tau, used, lam):
+def test_eq6_by_hand(tau, used, lam, monkeypatch):
     class Model(SimpleNamespace):
-        def __call__(self, *_):
+        def __call__(self, *_, D):
             D_hat = torch.tensor([[1.0], [3**0.5]]).expand(2, 768)
             return Output(D_hat, None, torch.eye(2)[:, None], torch.ones(2, 1), None)
 
     model = Model(log_tau=torch.tensor(tau).log(), psi_dm=True, psi_enc=torch.nn.Identity())
-    mmlp = pretrain.MMLP(model, SimpleNamespace(encode=str), pretrain.Options(lam=lam))
-    mmlp.psi_te = lambda SL: torch.eye(2).flip(0)
-    loss = mmlp(Batch(None, [1, 1], ["a", "b"], torch.zeros(2, 768)))[0]["loss"]
+    monkeypatch.setattr(pretrain, "psi_te", lambda *_: torch.eye(2).flip(0))
+    clips = [SimpleNamespace(text=text) for text in "ab"]
+    mmlp = pretrain.MMLP(model, SimpleNamespace(encode=str), clips, pretrain.Options(lam=lam))
+    loss = mmlp(Batch(None, [1, 1], ["a", "b"], {"D": torch.zeros(2, 768)}))[0]["loss"]
     assert loss.item() == pytest.approx(math.log(1 + math.exp(1 / used)) + lam * 2, 1e-5)
 
 

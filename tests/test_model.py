@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from benchmarks import baseline, synthetic
 from finetune import translation_loss
-from model import MMSLT, Config, ModalityAdapter, TextEncoder, VisualEncoder, average, freeze
+from model import MMSLT, Config, ModalityAdapter, VisualEncoder, average, freeze, psi_te
 from pretrain import description_loss
 from support import checkpoint
 from support.inference import for_inference
@@ -112,11 +112,8 @@ def test_the_text_encoder_has_no_lora_and_no_dropout(network, inputs):
     sentences = [tokenizer.encode("rain in the north"), tokenizer.encode("snow")]
     plain = hf.AutoModelForSeq2SeqLM.from_pretrained(inputs / "lm").eval().model.encoder
     expected = torch.cat([plain(torch.tensor([ids])).last_hidden_state.mean(1) for ids in sentences])
-    model.psi_enc.layer_norm.requires_grad_()
-    psi_te = TextEncoder(model.train().psi_enc)
-    model.psi_enc.layer_norm.weight.data += 1  # a fork trains it, and ψ_te stays as it was
-    for _ in range(2):  # the second time from its memory
-        torch.testing.assert_close(psi_te(sentences), expected)
+    torch.testing.assert_close(psi_te(model.train().psi_enc, sentences * 40), expected.repeat(40, 1))  # two batches
+    assert model.psi_enc.training and model.psi_enc.layers[0].self_attn.q_proj.scale == 2
     assert count(model.psi_enc.layers, True) == 8 * 2 * 16 * 128
 
 
@@ -134,10 +131,11 @@ def saved_bytes(encoder, video):
     return V, sum(kept.values()) - 4 * count(encoder)
 
 
-def test_recomputed_chunks_give_the_same_step_in_less_memory():
-    video, holding = frames(32, 64), VisualEncoder("resnet18", imagenet=False)
+@pytest.mark.parametrize("keeps", ["none", "convolutions"])
+def test_recomputed_chunks_give_the_same_step_in_less_memory(keeps):
+    video, holding = frames(32, 64), VisualEncoder(Config(imagenet=False, image_size=32))
     recomputing, plain = copy.deepcopy(holding), copy.deepcopy(holding)
-    holding.chunk_frames, holding.kept_chunks, recomputing.chunk_frames = 8, 4, 8
+    holding.plan, recomputing.plan = lambda N: ["all"] * 4, lambda N: [keeps] * 3 + ["all"]
     (V, much), (again, little) = saved_bytes(holding, video), saved_bytes(recomputing, video)
     assert torch.equal(V, again) and little < 0.3 * much
     for a, b in zip(holding.parameters(), recomputing.parameters(), strict=True):
@@ -150,9 +148,13 @@ def test_recomputed_chunks_give_the_same_step_in_less_memory():
 
 def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
     """Without them its CUDA kernel takes the input's type, and under autocast fails on the float32 counts."""
-    encoder, calls, batch_norm = VisualEncoder("resnet18", imagenet=False), [], torch.nn.functional.batch_norm
+    encoder, calls, batch_norm = (
+        VisualEncoder(Config(imagenet=False, image_size=32)),
+        [],
+        torch.nn.functional.batch_norm,
+    )
     torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
-    encoder.chunk_frames, encoder.kept_chunks = 2, 2
+    encoder.plan = lambda N: ["convolutions", "all", "all"]
 
     def watched(x, running_mean, running_var, weight, bias, training, momentum, eps):
         calls.append((x.dtype, getattr(running_mean, "dtype", None), getattr(running_var, "dtype", None), momentum))
@@ -165,18 +167,6 @@ def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
     momenta = [0.0] * 20 + [0.0] * 20 + [0.1] * 20 + [0.0] * 20  # 20 layers in three chunks, and the first again
     assert calls == [(torch.bfloat16, torch.float32, torch.float32, momentum) for momentum in momenta]
     assert (encoder.backbone.bn1.num_batches_tracked, encoder.backbone.bn1.momentum) == (1, 0.1)
-
-
-@pytest.mark.parametrize("others, sizes", [(2, [5, 4]), (16, [3, 2, 2, 2]), (5, [3, 3, 3])])
-def test_ranks_agree_on_the_chunks_and_none_is_empty(monkeypatch, others, sizes):
-    encoder, seen = VisualEncoder("resnet18", imagenet=False), []
-    encoder.chunk_frames, encoder.kept_chunks = 4, 9
-    encoder.backbone.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    monkeypatch.setattr(torch.distributed, "all_gather_object", lambda counts, mine: counts.__setitem__(1, others))
-    encoder(frames(9))
-    assert seen == sizes
 
 
 @torch.no_grad()
@@ -209,11 +199,11 @@ def test_the_inference_copy_computes_the_same_and_changes_nothing(network):
 def test_what_each_ablation_feeds_the_adapter(network, changes, uses_video, uses_descriptions, width):
     model, _ = network(**changes)
     video, D = frames(5), torch.randn(5, 24)
-    given = (lambda x: x) if model.config.descriptions else (lambda x: None)
-    M = model(video, [5], given(D)).M
+    given = (lambda x: {"D": x}) if model.config.descriptions else (lambda x: {})
+    M = model(video, [5], **given(D)).M
     assert [branch[0].conv.in_channels for branch in model.psi_ma.branches] == width
-    assert torch.equal(M, model(255 - video, [5], given(D)).M) != uses_video
-    assert torch.equal(M, model(video, [5], given(-D)).M) != uses_descriptions
+    assert torch.equal(M, model(255 - video, [5], **given(D)).M) != uses_video
+    assert torch.equal(M, model(video, [5], **given(-D)).M) != uses_descriptions
 
 
 @pytest.mark.parametrize(
@@ -232,5 +222,5 @@ def test_gradients_flow_through_the_frozen_mapper(network):
 
 
 def test_the_backbone_starts_from_imagenet():
-    first = VisualEncoder("resnet18", imagenet=True).backbone.conv1.weight[0, 0, 0, :3]
+    first = VisualEncoder(Config()).backbone.conv1.weight[0, 0, 0, :3]
     assert first.tolist() == pytest.approx([-0.010419, -0.006136, -0.001810], abs=1e-5)  # torchvision's IMAGENET1K_V1

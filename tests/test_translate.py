@@ -13,7 +13,6 @@ import finetune
 import pretrain
 import translate
 from benchmarks import baseline, synthetic
-from model import TextEncoder
 from support.cli import UserError
 from support.inference import beam_search, for_inference
 from support.language import Tokenizer
@@ -102,7 +101,7 @@ def test_each_family_on_its_real_classes(inputs, out, network, family, expected)
 def test_plain_bart_with_its_real_weights(network):
     model, tokenizer = network(lm="facebook/bart-base")
     text = tokenizer.inner(["It will rain in the north today.", "Hello there."], padding=True, return_tensors="pt")
-    M = TextEncoder(model.psi_enc).encoder(**text).last_hidden_state
+    M = hf.AutoModel.from_pretrained("facebook/bart-base").encoder(**text).last_hidden_state
     found = assert_search_equals_generate(model, tokenizer, M, text.attention_mask.bool(), 4, 12)
     assert tokenizer.decode(found[0]) == "It will rain in the north today."  # it copies its input
     SL, _ = tokenizer.teacher_forcing(["Hello"], None, CPU)

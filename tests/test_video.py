@@ -130,7 +130,8 @@ def test_one_warp_equals_pillows_four_steps(angle, shift, corner):
     frame = synthetic.picture(np.random.default_rng(1), 260, 210)
     image = Image.fromarray(frame).rotate(angle, Image.Resampling.BILINEAR, translate=shift).resize((256, 256))
     expected = image.crop((*corner, corner[0] + 224, corner[1] + 224))
-    ours = data.warp(data.resize(frame, Config())[None], (260, 210), angle, shift, corner, 224)
+    theta = data.affine((260, 210), angle, np.array(shift), np.array(corner), 256, 224)
+    ours = data.warp(data.resize(frame, Config())[None], theta[None], 224)
     assert np.percentile(np.abs(ours[0].permute(1, 2, 0).numpy() - np.array(expected, float)), 90) <= 1  # edges aside
 
 
@@ -163,8 +164,8 @@ def test_training_thins_descriptions_with_their_frames_and_translation_does_not(
         Image.new("L", (8, 8), t).save(tmp_path / f"{t}.png")
     loader, clips = data.Loader(Config(image_size=32), Numbered()), open_clips([tmp_path])
     [batch] = loader.batches(clips, 1)
-    assert batch.frames[:, 0, 0, 0].tolist() == batch.D.flatten().tolist() == [0, 5, 10, 15, 20]
-    frames, D, _ = zip(*(piece for _, piece in loader.load(loader.read, clips)), strict=True)
+    assert batch.frames[:, 0, 0, 0].tolist() == batch.streams["D"].flatten().tolist() == [0, 5, 10, 15, 20]
+    frames, D = zip(*((x["frames"], x["D"]) for _, x, _ in loader.load(loader.read, clips)), strict=True)
     assert max(map(len, frames)) <= 8
     assert torch.cat(frames)[:, 0, 0, 0].tolist() == torch.cat(D).flatten().tolist() == list(range(21))
 

@@ -70,7 +70,9 @@ def reference(inputs, trained):
         L = torch.cat([psi_te(torch.tensor([tokenizer.encode(text)]))[0].mean(1) for text in batch.texts])
         sim = F.cosine_similarity(M[:, None], L[None], dim=2) / first.log_tau.exp()
         align = -(sim.log_softmax(0).diagonal() + sim.log_softmax(1).diagonal()).mean() / 2
-        return align + LAM * sum(clip.mean() for clip in ((out.D_hat - batch.D) ** 2).split(batch.lengths)) / 8
+        return (
+            align + LAM * sum(clip.mean() for clip in ((out.D_hat - batch.streams["D"]) ** 2).split(batch.lengths)) / 8
+        )
 
     def eq7(batch):
         SL, labels = tokenizer.teacher_forcing(batch.texts, None, CPU)
@@ -150,7 +152,7 @@ def test_clipping_a_warm_up_and_a_second_optimiser_take_only_the_script(inputs, 
 def test_a_checkpoint_holds_whatever_was_trained(inputs, out, part):
     unfreeze = {"model.psi_enc.layer_norm": pretrain, "model.lm.lm_head": finetune}[part]
     scripts = {pretrain: pretrain, finetune: finetune}
-    scripts[unfreeze] = edited(unfreeze, ("    check_clips(", f"    {part}.requires_grad_()\n    check_clips("))
+    scripts[unfreeze] = edited(unfreeze, ("    fit_to_device(", f"    {part}.requires_grad_()\n    fit_to_device("))
     call(scripts[pretrain], *pretrain_flags(inputs, out))
     call(scripts[finetune], *finetune_flags(out))
     lm = hf.AutoModelForSeq2SeqLM.from_pretrained(inputs / "lm")
@@ -173,7 +175,7 @@ def test_a_weight_that_no_loss_reaches_stays_as_it_is_on_two_ranks(inputs, out):
 
 
 def test_a_weight_that_no_checkpoint_would_hold_is_refused(inputs, out):
-    script = edited(pretrain, ("        self.psi_te =", "        self.head = nn.Linear(2, 2)\n        self.psi_te ="))
+    script = edited(pretrain, ("self.L_tilde = ", "self.head = nn.Linear(2, 2)\n        self.L_tilde = "))
     assert "create it in model.py" in refusal(script, *pretrain_flags(inputs, out))
 
 
