@@ -13,21 +13,16 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from model import Config
-from support import ranks
-from support.checkpoint import Checkpoint
+from support import checkpoint, language, memory, ranks, state
 from support.cli import LEADER, UserError, command, progress, say
 from support.datasets import DataOptions, Dataset, repeats
 from support.descriptions import Descriptions, open_descriptions
-from support.language import MAX_FRAMES
-from support.memory import device_bytes
-from support.state import RunOptions
 from support.video import Clip, read_frames
 from support.workers import default_workers, in_workers
 
@@ -38,8 +33,8 @@ Streams = dict[str, Tensor]  # inputs by name, each with a row for every frame
 
 
 def thin(T: int) -> list[int]:
-    """The frames of a clip that training uses: all of them, or MAX_FRAMES at even intervals."""
-    return np.linspace(0, T - 1, min(T, MAX_FRAMES)).round().astype(int).tolist()
+    """The frames of a clip that training uses: all of them, or language.MAX_FRAMES at even intervals."""
+    return np.linspace(0, T - 1, min(T, language.MAX_FRAMES)).round().astype(int).tolist()
 
 
 def fit(shape: Sequence[int], aspect: float | None) -> Pair:
@@ -81,7 +76,7 @@ def affine(source: Pair, angle: float, shift: np.ndarray, corner: np.ndarray, si
 
 def warp(frames: Tensor, theta: np.ndarray, size: int) -> Tensor:
     """Apply each frame's `affine`, filling with black: uint8 (N, 3, 256, 256) and (N, 2, 3) -> (N, 3, S, S)."""
-    at_once = math.ceil((device_bytes() / 16 if frames.is_cuda else 1e8) / (12 * frames[0].numel()))  # in float32
+    at_once = math.ceil((memory.device_bytes() / 16 if frames.is_cuda else 1e8) / (12 * frames[0].numel()))  # floats
     warped, thetas = [], torch.from_numpy(theta).float().to(frames.device, non_blocking=True)
     for x, matrices in zip(frames.split(at_once), thetas.split(at_once), strict=True):
         grid = F.affine_grid(matrices, [len(x), 3, size, size], align_corners=False)
@@ -121,7 +116,7 @@ class Loader:
         self.room = 0 if self.workers else CACHE_BYTES  # a worker's cache would end with its epoch
         self.said: set[str] = set()
 
-    def epoch(self, clips: Sequence[Clip], args: RunOptions, epoch: int, step: int) -> Iterator[Batch]:
+    def epoch(self, clips: Sequence[Clip], args: state.RunOptions, epoch: int, step: int) -> Iterator[Batch]:
         """This rank's share of each batch of an epoch, shuffled and augmented, from the run's `step` on."""
         B, steps = args.batch_size, len(clips) // args.batch_size  # the few clips left over differ in each epoch
         order = np.random.default_rng([args.seed, epoch]).permutation(len(clips)).tolist()
@@ -173,7 +168,7 @@ class Loader:
     def read(self, clip: Clip, thinned: bool = False) -> Iterator[tuple[Streams, Pair]]:
         """A worker's part: decode and resize. Training takes a clip in one piece, and translation in many."""
         used = clip.at_rate(self.config.frame_rate)
-        used, step = ([used[t] for t in thin(len(used))], MAX_FRAMES) if thinned else (used, PIECE[self.device.type])
+        used, step = ([used[t] for t in thin(len(used))], len(used)) if thinned else (used, PIECE[self.device.type])
         streams = {"D": self.descriptions.features(clip)} if self.descriptions else {}  # these reach MMSLT.encode
         decoded = ((resize(frame, self.config), frame.shape[:2]) for frame in read_frames(clip, used))
         for t in range(0, len(used), step):
@@ -182,7 +177,7 @@ class Loader:
             yield piece | {"frames": torch.stack(frames)}, shapes[0]
 
 
-def open_training_data(args: RunOptions, described: bool) -> Any:
+def open_training_data(args: state.RunOptions, described: bool) -> Any:
     """The train and dev clips, and their descriptions if those are wanted. `args` gets what the data decides."""
     if args.batch_size % ranks.SIZE:
         raise UserError(f"--batch-size {args.batch_size} is global, and {ranks.SIZE} ranks cannot divide it.")
@@ -195,8 +190,8 @@ def open_training_data(args: RunOptions, described: bool) -> Any:
         raise UserError(f"{len(train)} training clips are less than one batch; lower --batch-size.")
     if twice := repeats(train + dev):
         say(f"{len(twice)} clips are listed twice, such as {twice[0]}.")
-    if (last := Path(args.out, args.stage, "last.safetensors")).exists():  # a run goes on as it began
-        settings = Checkpoint.read(last, args.stage).settings
+    if (last := args.folder(args.stage) / "last.safetensors").exists():  # a run goes on as it began
+        settings = checkpoint.Checkpoint.read(last, args.stage).settings
         args.frame_rate, args.aspect = settings.get("frame_rate"), settings.get("aspect")
     else:  # those of the typical clip
         shapes = [next(read_frames(clip, [0])).shape for clip in train[:: len(train) // 32 + 1]]
@@ -204,8 +199,8 @@ def open_training_data(args: RunOptions, described: bool) -> Any:
         args.aspect = statistics.median_low(w / h for h, w, _ in shapes)
     if not args.frame_rate:
         say("The clips' frame rate is not known, so this model will resample no video; a new run can be given --fps.")
-    if long := sum(len(clip.at_rate(args.frame_rate)) > MAX_FRAMES for clip in train):
-        say(f"Thinning {long} of {len(train)} training clips evenly to {MAX_FRAMES} frames.")
+    if long := sum(len(clip.at_rate(args.frame_rate)) > language.MAX_FRAMES for clip in train):
+        say(f"Thinning {long} of {len(train)} training clips evenly to {language.MAX_FRAMES} frames.")
     if descriptions := open_descriptions(args, train + dev) if described else None:
         args.description_width = descriptions.features(train[0]).shape[1]
     ranks.broadcast([train, dev, descriptions, (args.lang, args.frame_rate, args.aspect, args.description_width)])

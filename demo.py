@@ -39,12 +39,15 @@ PLACES = {"north": "out down fist", "south": "down out fist", "coast": "out out 
 WEATHER = {"rain": "out up open", "snow": "chest up fist", "wind": "up chest fist", "fog": "chest out open"}
 STRENGTHS = {"heavy": "out chest open", "light": "chest down fist"}
 SIGNS = DAYS | PLACES | WEATHER | STRENGTHS
-SKIN, SHIRT, SLEEVE, WALL = "#f0c090", "#28406e", "#c03830", "#dfe6ea"
+# A signer is a skin, a shirt, sleeves and a wall, and how far right and down of the centre they stand.
+SIGNERS = ["#f0c090 #28406e #c03830 #dfe6ea -3 0", "#9a6238 #3f7048 #7a3c9c #efe6cf 3 3"]
+UNSEEN = ["#c89060 #445a60 #a83a60 #e4e8dc 1 -1", "#dca878 #305060 #90386c #e8e2e6 -2 4"]  # who sign the test split
 
 
 @functools.cache
-def draw(sign: str, size: int = 192) -> Image.Image:
-    image = Image.new("RGB", (400, 400), WALL)
+def draw(sign: str, signer: str = SIGNERS[0], size: int = 192) -> Image.Image:
+    skin, shirt, sleeve, wall, right, down = signer.split()
+    image = Image.new("RGB", (400, 400), wall)
     pen = ImageDraw.Draw(image)
 
     def line(points: list[tuple[float, float]], colour: str, width: float) -> None:
@@ -53,20 +56,21 @@ def draw(sign: str, size: int = 192) -> Image.Image:
     def disc(x: float, y: float, radius: float, colour: str) -> None:
         pen.circle((4 * x, 4 * y), 4 * radius, colour)
 
-    pen.rounded_rectangle((152, 172, 248, 420), 24, SHIRT)
+    pen.rounded_rectangle((152, 172, 248, 420), 24, shirt)
     disc(50, 28, 11.5, "#4a3020")
-    disc(50, 31, 10.5, SKIN)
+    disc(50, 31, 10.5, skin)
     disc(46, 29, 1.3, "black")
     disc(54, 29, 1.3, "black")
     line([(46, 35), (50, 37), (54, 35)], "#903030", 1)
     *arms, hands = SIGNS[sign].split()
     for side, arm in zip((1, -1), arms, strict=True):
         shoulder, elbow, (x, y) = [(50 + side * (x - 50), y) for x, y in ((39, 48), *ARM[arm])]
-        line([shoulder, elbow, (x, y)], SLEEVE, 7)
+        line([shoulder, elbow, (x, y)], sleeve, 7)
         for dx, dy in ((-7, -3), (-4, -8), (0, -9), (4, -8), (7, -3)) if hands == "open" else ():
-            line([(x, y), (x + dx, y + dy)], SKIN, 2)
-        disc(x, y, 5, SKIN)
-    return image.resize((size, size), Image.Resampling.LANCZOS)
+            line([(x, y), (x + dx, y + dy)], skin, 2)
+        disc(x, y, 5, skin)
+    moved = image.rotate(0, translate=(4 * int(right), 4 * int(down)), fillcolor=wall)
+    return moved.resize((size, size), Image.Resampling.LANCZOS)
 
 
 def write_dataset(folder: Path, seed: int) -> None:
@@ -78,9 +82,10 @@ def write_dataset(folder: Path, seed: int) -> None:
         for n, (day, place, weather, strength) in enumerate(part):
             clip = folder / split / f"{n:03}"
             clip.mkdir(parents=True, exist_ok=True)
-            held = [sign for sign in (day, place, weather, strength) for _ in range(rng.randint(4, 6))]
+            signer, pace = rng.choice(UNSEEN if split == "test" else SIGNERS), rng.randint(3, 5)
+            held = [sign for sign in (day, place, weather, strength) for _ in range(pace + rng.randint(0, 1))]
             for t, sign in enumerate(held):
-                draw(sign).save(clip / f"{t:02}.png")
+                draw(sign, signer).save(clip / f"{t:02}.png")
             rows.append(f"{split}/{n:03},{strength} {weather} reaches the {place} on {day}\n")
         files.write(folder / f"{split}.csv", "".join(rows))  # test.csv is last, and shows that the set is whole
 
@@ -113,7 +118,7 @@ def main(args: Options) -> None:
     here, seed = ["--out", str(out)], ["--seed", str(args.seed)]
     source = ["--data", str(data), "--lang", "en", "--fps", "25", *here]
     run("standin", standin.main, *source, *seed)
-    run("describe", describe, *source, "--mllm", MLLM, "--max-new-tokens", "48")
+    run("describe", describe, *source, "--mllm", MLLM, "--max-new-tokens", "48", "--splits", "train,dev")
     run("pretrain", pretrain, *source, *seed, "--lm", str(lm), *STAGE_1.split())
     run("finetune", finetune, *here, *STAGE_2.split())
     with redirect_stdout(sys.stderr):
@@ -121,7 +126,7 @@ def main(args: Options) -> None:
 
     tables = (files.read_text(out / "eval" / name).splitlines() for name in ("test.txt", "test.ref.txt"))
     translations, references = ([line.split("\t")[1] for line in table] for table in tables)
-    print("\nSentences never seen in training:")
+    print("\nSentences and signers never seen in training:")
     for translation, reference in list(zip(translations, references, strict=True))[:6]:
         print(f"  signed:     {reference}\n  translated: {translation}")
     # A translation depends on its video alone, so to shuffle the translations is to shuffle the videos.

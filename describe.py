@@ -8,6 +8,7 @@ Run the same command again to resume, with any number of ranks. Identical frames
 
 import hashlib
 import re
+import tomllib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -21,31 +22,15 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
-from support import files, hub, ranks, server
+from model import average
+from support import files, hub, inference, memory, ranks, server
 from support.authors import AuthorsDescriptions
 from support.cli import LEADER, UserError, command, progress, say
 from support.datasets import SPLITS, DataOptions, Dataset, split_named
 from support.descriptions import FILE, Descriptions, Store, Writer, digest, find_descriptions, nearest, select, views
-from support.inference import replace_linears
-from support.memory import InHalves
 from support.video import Clip
 
-# Quoted from Fig. 3 of the paper (Kim, Jeon, Bae and Kim), with its spelling.
-EXAMPLE = "Describe the motion in this image. Example: Q: Describe the motion in this image. A: "
-PROMPTS = {
-    "1": "Describe this image.",
-    "2": "Describe the motion in this image.",
-    "3": "Describe only the motion and gestures of the person in the image focus on hands and face.",
-    "4": "This is a frame from a sign language video, and it's important to capture details such as hand gestures and "
-    "facial expressions accurately. Please identify and describe the specific motion in this frame, including hand "
-    "position, movement, shape and any relevant facial expressions or emotions shown.",
-    "5": EXAMPLE + "In this image, the right hand is raised to chest level, with fingers slightly bent. The palm is "
-    "facing the body, while the left hand remains still near the waist, forming a fist. The person's facial expression "
-    "shows concentration, with slightly furrowed brows and lips pressed together.",
-    "6": EXAMPLE + "Right hand: Raised to chest level, with fingers slightly bent. The palm is facing the body. Left "
-    "hand: Remains still near the wairs, forming a fist. Face: Concentrated expression with slightly furrowed brows "
-    "and lips pressed together.",
-}
+PROMPTS = tomllib.loads((Path(__file__).parent / "support/prompts.toml").read_text("utf-8"))  # those of Fig. 3
 TEXT_SETTINGS = ("mllm", "prompt", "every", "video_frames", "frame_size", "max_new_tokens")
 Reply = tuple[int, str, bool]  # a job's id, its description, and whether that was cut at --max-new-tokens
 
@@ -83,7 +68,7 @@ class MLLM:
         self.processor = hub.load(AutoProcessor, args.mllm)
         dtype = ranks.autocast_type() if device.type == "cuda" else torch.float32
         self.model = hub.load_model(AutoModelForImageTextToText, args.mllm, dtype, device_map=device)
-        replace_linears(self.model)
+        inference.replace_linears(self.model)
         self.inputs = lru_cache(2)(self.preprocess)  # of this batch, and of the next
         # These families go on from a cache alone. Others keep more for each reply, so theirs stay to the end.
         self.stride = 4 if re.search("llava|idefics3|smolvlm", self.model.config.model_type) else args.max_new_tokens
@@ -118,10 +103,8 @@ class MLLM:
             tokens = ids[:, start:].cpu()
             going = (~torch.isin(tokens, torch.tensor(eos)).any(1)).tolist()
             rows = [b for b in range(len(jobs)) if going[b] and left > self.stride]
-            for b in (b for b in range(len(jobs)) if b not in rows):
-                replies.append(
-                    (jobs[b].id, self.processor.decode(tokens[b], skip_special_tokens=True).strip(), going[b])
-                )
+            texts = self.processor.batch_decode(tokens, skip_special_tokens=True)
+            replies += [(job.id, texts[b].strip(), going[b]) for b, job in enumerate(jobs) if b not in rows]
             if not rows:
                 break
             if len(rows) < len(jobs):
@@ -137,7 +120,7 @@ class DescriptionEncoder:
     def __init__(self, args: Options, device: torch.device) -> None:
         self.tokenizer, model = hub.load(AutoTokenizer, args.encoder), hub.load_model(AutoModel, args.encoder)
         self.model = (model.get_encoder() if model.config.is_encoder_decoder else model).to(device)
-        replace_linears(self.model)
+        inference.replace_linears(self.model)
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.tokenizer.padding_side, self.pooling = "right", args.pooling
 
@@ -145,10 +128,8 @@ class DescriptionEncoder:
     def __call__(self, texts: list[str]) -> np.ndarray:
         texts = [text or "." for text in texts]  # Qwen2 adds no special token, so it cannot embed an empty reply
         inputs = self.tokenizer(texts, padding=True, truncation=True, max_length=512, return_tensors="pt")
-        inputs = inputs.to(self.model.device)
-        states, mask = self.model(**inputs).last_hidden_state, inputs.attention_mask[..., None]
-        D = states[:, 0] if self.pooling == "cls" else (states * mask).sum(1) / mask.sum(1)
-        return D.cpu().numpy()
+        states = self.model(**inputs.to(self.model.device)).last_hidden_state
+        return (states[:, 0] if self.pooling == "cls" else average(states, inputs.attention_mask)).cpu().numpy()
 
 
 def new_jobs(clips: list[Clip], store: Writer) -> Iterator[Job]:
@@ -185,7 +166,7 @@ def describe(jobs: Iterator[Job], args: Options, device: torch.device) -> Iterat
             mllm().inputs(*mine)
         return mine if batch else None
 
-    mine, answer = fetch(), InHalves(lambda jobs: mllm()(jobs))
+    mine, answer = fetch(), memory.InHalves(lambda jobs: mllm()(jobs))
     with ThreadPoolExecutor(1) as thread:
         while mine is not None:
             coming = thread.submit(fetch)  # the next batch is decoded and preprocessed while the MLLM works

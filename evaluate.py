@@ -8,7 +8,6 @@ The references are the annotation's own text. Each score comes with a bootstrap 
 """
 
 import json
-import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -102,10 +101,8 @@ def intervals(samples: np.ndarray) -> dict[str, list[float]]:
 
 
 def compare(ours: np.ndarray, theirs: np.ndarray) -> dict[str, dict]:
-    """A two-sided paired permutation test, which is valid for any number of sentences.
-
-    p is how often the systems differ at least as much when each pair of their translations is swapped at random.
-    """
+    """A two-sided paired permutation test, which is valid for any number of sentences."""
+    # p is how often the systems differ at least as much when each pair of their translations is swapped at random.
     rng, total, other_total, gaps = np.random.default_rng(0), ours.sum(0), theirs.sum(0), theirs - ours
     swaps = (rng.integers(2, size=len(ours)) @ gaps for _ in range(SAMPLES))
     swapped = [(metrics(total + moved), metrics(other_total - moved)) for moved in swaps]
@@ -181,29 +178,26 @@ def seen_before(clips: list[Clip], split: str, seen: dict[str, list[int]] | None
 def evaluate_split(args: Options) -> dict[str, Any]:
     # Imported here because PyTorch takes seconds to load, and scoring two files does without it.
     from data import Loader, augmented_views
-    from model import psi_te
-    from pretrain import similarity
-    from support import ranks, report
-    from support.checkpoint import DATA, Checkpoint
-    from support.descriptions import open_descriptions
+    from support import checkpoint, descriptions, ranks, report
     from translate import Translator
 
-    device, stem = ranks.start(), Path(args.out, "eval", args.split)
-    saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
-    saved.inherit_settings(args, DATA)
-    dataset = Dataset(args)
+    device, saved = ranks.start(), checkpoint.Checkpoint.read(args.checkpoint or args.best("finetune"), "finetune")
+    saved.inherit_settings(args, checkpoint.DATA)
+    dataset, stem = Dataset(args), args.folder("eval") / args.split
     args.lang, clips = dataset.lang, ranks.broadcast(dataset.clips(args.split, scored=True) if LEADER else [])
     references = Sentences([clip.text for clip in clips], [clip.name for clip in clips], f"the {args.split} split")
     other = paired(read_sentences(Path(args.compare), args), references) if args.compare else None
     sacrebleu_for(references.texts, args.tokenize)  # a wrong name is refused before the work
     say(f"Translating {len(clips)} {args.split} clips of {args.data} with {saved.path}.")
     model, tokenizer = saved.network(device, lm=args.lm, lang=args.lang)
-    needs_descriptions = model.config.descriptions and not model.config.mapper  # Table 3, rows 2 and 4
-    loader = Loader(model.config, open_descriptions(args, clips) if needs_descriptions else None, args.workers)
+    described = model.config.descriptions and not model.config.mapper  # Table 3, rows 2 and 4
+    loader = Loader(model.config, descriptions.open_descriptions(args, clips) if described else None, args.workers)
     translations = Translator(model, tokenizer, args.max_new_tokens, args.beams, args.batch_size).split(clips, loader)
     hypotheses = [translation.text for translation in translations]
 
     found = results(hypotheses, references.texts, other, args) | seen_before(clips, args.split, saved.info.get("seen"))
+    if args.limit:
+        found["warning"] = f"Only a trial, on at most {args.limit} clips a split. {found.get('warning', '')}".strip()
     found |= {key: getattr(args, key) for key in ("split", "data", "beams", "max_new_tokens")}
     ancestors = saved.info.get("ancestors", [None])  # checksums of weights
     found |= {"step": saved.info.get("step"), "weights": ancestors[-1], "stage_1": ancestors[0]}
@@ -212,15 +206,11 @@ def evaluate_split(args: Options) -> dict[str, Any]:
         split = partial(words, characters=by_character(references.texts))
         pairs = zip(clips, map(split, hypotheses), map(split, references.texts), strict=True)
         examples = [{"clip": clip, "words": pair, "rouge": 100 * rouge_l(*pair)} for clip, *pair in pairs]
-        shown = slice(None, None, math.ceil(len(clips) / report.MATRIX))
-        texts, limit = references.texts[shown], model.lm.config.max_position_embeddings
-        L_tilde = psi_te(model.psi_enc, [tokenizer.encode(text)[:limit] for text in texts])
-        cosines = similarity(L_tilde.new_tensor([t.M for t in translations[shown]]), L_tilde).tolist()
         views = augmented_views(list(report.strip(clips[0]).values()), model.config) if args.augmentation else {}
         contents = {
             ".txt": "".join(f"{clip.name}\t{text}\n" for clip, text in zip(clips, hypotheses, strict=True)),
             ".ref.txt": "".join(f"{clip.name}\t{clip.text}\n" for clip in clips),
-            ".html": report.page(found, METRICS, examples, {"texts": texts, "cosines": cosines}, views, args),
+            ".html": report.page(found, METRICS, examples, views, args),
             ".json": json.dumps(found, indent=2) + "\n",
         }
         report.save(stem, contents)

@@ -18,11 +18,10 @@ from data import Batch, Loader, open_training_data
 from evaluate import score
 from model import MMSLT, freeze
 from pretrain import cosine, decay_groups
-from support import checkpoint, ranks
+from support import checkpoint, memory, ranks
 from support.cli import SearchOptions, UserError, command
 from support.language import IGNORE, Tokenizer, check_clips
-from support.memory import fit_to_device
-from support.state import RunOptions, open_state, stage_one
+from support.state import RunOptions, open_parent, open_state
 from support.video import Clip
 from translate import Translator
 
@@ -43,6 +42,8 @@ class Options(RunOptions, SearchOptions):
     def __post_init__(self) -> None:
         if self.from_scratch and self.descriptions and self.mapper:
             raise UserError("only stage 1 trains the mapper, so --from-scratch needs --no-mapper or --no-descriptions.")
+        if self.init_from and (self.checkpoint or self.from_scratch):
+            raise UserError("--init-from takes the place of stage 1, so leave out --checkpoint and --from-scratch.")
 
 
 def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
@@ -70,17 +71,19 @@ class SLT(nn.Module):
 def main(args: Options) -> None:
     """Algorithm F.2. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
     device, dtype = ranks.start(), ranks.autocast_type(args.precision)
-    parent = None if args.from_scratch else stage_one(args, args.checkpoint)
+    parent = open_parent(args, args.checkpoint, needs_stage_1=not args.from_scratch)
     # F.2 line 1. Only an ablation without the mapper reads descriptions here.
     data = open_training_data(args, described=args.descriptions and not args.mapper)
     train, dev, descriptions = data
     loader = Loader(args, descriptions, args.workers)
 
     torch.manual_seed(args.seed)
-    if parent:
+    if parent and not args.init_from:
         model, tokenizer = parent.network(device, **vars(args))  # F.2 line 1: stage 1's weights; ψ_dec as pre-trained
     else:
         model, tokenizer = checkpoint.build(vars(args), device, fresh=True)
+        if parent and "psi_dm" in parent.initialise(model):
+            raise UserError(f"{parent.path} has no mapper that fits, and only pretrain.py trains one; start there.")
     freeze(model.psi_dm, model.log_tau)  # F.2 line 2. τ has no part in this stage.
     if args.freeze_visual:
         freeze(model.psi_vis)
@@ -88,7 +91,7 @@ def main(args: Options) -> None:
         model.vocab = tokenizer.vocabulary(train).to(device)
     T, U = check_clips(train, dev, model, tokenizer)
     slt = SLT(model, tokenizer, args)
-    fit_to_device(model, args, T, U)  # plans the chunks in which ψ_vis takes the frames, if they do not fit at once
+    memory.fit_to_device(model, args, T, U)  # ψ_vis takes the frames in chunks, if they do not fit at once
     if ranks.SIZE > 1 and device.type == "cuda":
         convert_sync_batchnorm(model)  # in place
 
@@ -111,19 +114,20 @@ def main(args: Options) -> None:
                 scaler.scale(losses["loss"]).backward()                             # DDP averages over the ranks
                 scaler.step(optimizer)                                              # F.2 line 9
                 scaler.update()
+                state.record(losses, batch.waited)                                  # state.step += 1; logs and saves
                 optimizer.zero_grad()
-                state.record(losses)                                                # state.step += 1; logs and saves
-            scores = dev_scores(model, tokenizer, dev, loader, args)
-            state.end_epoch(scores, score=scores["dev_bleu4"])                      # F.2 line 12: keeps the best
+            scores, examples = dev_scores(model, tokenizer, dev, loader, args)
+            state.end_epoch(scores, score=scores["dev_bleu4"], examples=examples)   # F.2 line 12: keeps the best
     # fmt: on
 
 
-def dev_scores(model: MMSLT, tokenizer: Tokenizer, dev: list[Clip], loader: Loader, args: Options) -> dict[str, float]:
+def dev_scores(model: MMSLT, tokenizer: Tokenizer, dev: list[Clip], loader: Loader, args: Options) -> tuple[dict, list]:
     """Translate the dev split with an eval-mode copy of the model, each rank its share, and score it as one corpus."""
     ranks.broadcast_batchnorm(model)
     translations = Translator(model, tokenizer, args.max_new_tokens, args.beams).split(dev, loader)
-    scores = score([translation.text for translation in translations], [clip.text for clip in dev])
-    return {"dev_bleu4": scores["bleu4"], "dev_rouge_l": scores["rouge_l"]}
+    scores = score(texts := [translation.text for translation in translations], [clip.text for clip in dev])
+    examples = [(clip.text, text) for clip, text in zip(dev[:3], texts, strict=False)]
+    return {"dev_bleu4": scores["bleu4"], "dev_rouge_l": scores["rouge_l"]}, examples
 
 
 if __name__ == "__main__":

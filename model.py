@@ -14,8 +14,7 @@ The clips of a batch lie end to end, (N, ...), until the adapter is done, so no 
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Literal, NamedTuple
@@ -25,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj", "q", "k", "v", "o")  # of an attention, in mBART and in T5
 
@@ -64,34 +63,14 @@ def create_backbone(config: Config) -> tuple[Any, int]:
         name, options = f"{name}.tv_in1k", {"zero_init_last": False}
     if timm.get_pretrained_cfg_value(name, "fixed_input_size"):  # a ViT fits its position embeddings to S
         options = {"img_size": S}
-    backbone = timm.create_model(name, pretrained=config.imagenet, num_classes=0, **options).eval()
-    return backbone.to(memory_format=torch.channels_last), backbone(torch.zeros(1, 3, S, S)).shape[1]
-
-
-@contextmanager
-def fixed_running_statistics(module: nn.Module) -> Iterator[None]:
-    """BatchNorm still normalises with the batch's statistics, but its running ones stay as they are.
-
-    Turning track_running_stats off would do that too, but SyncBatchNorm then fails under autocast.
-    """
-    norms = [x for x in module.modules() if isinstance(x, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm)]
-    before = [(norm.momentum, norm.num_batches_tracked) for norm in norms]
-    for norm in norms:
-        norm.momentum, norm.num_batches_tracked = 0.0, copy.deepcopy(norm.num_batches_tracked)
-    try:
-        yield
-    finally:
-        for norm, (momentum, count) in zip(norms, before, strict=True):
-            norm.momentum, norm.num_batches_tracked = momentum, count
-
-
-def worth_keeping(weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether a convolution's output is dear for its size, unlike the stem's. With a bias, ReLU may overwrite it."""
-    return math.prod(weight.shape[1:]) >= 256 and bias is None
+    backbone = timm.create_model(name, pretrained=config.imagenet, num_classes=0, **options)
+    width = backbone.eval()(torch.zeros(1, 3, S, S)).shape[1]
+    return backbone.train().to(memory_format=torch.channels_last), width
 
 
 def keep_convolutions(context: Any, operator: Any, *args: Any, **options: Any) -> bool:
-    return operator is torch.ops.aten.convolution.default and worth_keeping(*args[1:3])
+    """They are dear to compute again. The stem's output is large and cheap, and ReLU may overwrite one with a bias."""
+    return operator is torch.ops.aten.convolution.default and args[0].shape[1] > 3 and args[2] is None
 
 
 class VisualEncoder(nn.Module):
@@ -106,12 +85,12 @@ class VisualEncoder(nn.Module):
         for name in ("mean", "std"):
             self.register_buffer(name, 255 * torch.tensor(self.backbone.pretrained_cfg[name]).view(3, 1, 1), False)
         self.plan: Callable[[int], list[str]] = lambda N: ["all"]  # one chunk, unless support/memory.py plans more
-        self.train()
 
     def features(self, frames: Tensor, update_statistics: bool = True) -> Tensor:
-        """uint8 (N, 3, S, S) -> (N, C)"""
-        with nullcontext() if update_statistics else fixed_running_statistics(self):
-            return self.backbone((frames.contiguous(memory_format=torch.channels_last) - self.mean) / self.std)
+        """uint8 (N, 3, S, S) -> (N, C). To leave its running statistics as they are, BatchNorm is given copies."""
+        copies = {} if update_statistics else {name: x.clone() for name, x in self.backbone.named_buffers()}
+        pixels = (frames.contiguous(memory_format=torch.channels_last) - self.mean) / self.std
+        return torch.func.functional_call(self.backbone, copies, pixels)
 
     def forward(self, frames: Tensor) -> Tensor:
         """`features`, in n chunks if need be, because the activations of 16 clips take 37 GB in float32.
@@ -120,13 +99,14 @@ class VisualEncoder(nn.Module):
         each chunk keeps: "all", "convolutions" or "none". The backward pass computes the others again.
         """
         V, n = torch.empty(len(frames), self.width, device=frames.device), len(plan := self.plan(len(frames)))
-        lean = {"context_fn": partial(create_selective_checkpoint_contexts, keep_convolutions)}
+        lean = partial(create_selective_checkpoint_contexts, keep_convolutions)
         for i, keeps in enumerate(plan):
+            torch.clear_autocast_cache()  # so each chunk casts the weights itself, as it will if it is computed again
             if keeps == "all":
                 V[i::n] = self.features(frames[i::n], update_statistics=i == n - 1)  # once a step
             else:
-                options = lean if keeps == "convolutions" else {}
-                V[i::n] = checkpoint(self.features, frames[i::n], False, use_reentrant=False, **options)
+                context = lean if keeps == "convolutions" else noop_context_fn
+                V[i::n] = checkpoint(self.features, frames[i::n], False, use_reentrant=False, context_fn=context)
         return V
 
 
@@ -157,9 +137,8 @@ class ModalityAdapter(nn.Module):
     def __init__(self, widths: list[int], width_out: int, joint: bool) -> None:
         super().__init__()
         self.widths = [sum(widths)] if joint else widths  # the paper has one branch, for V ⊕ D̂
-        self.branches: Any = nn.ModuleList(
-            nn.Sequential(TemporalBlock(width, width_out), TemporalBlock(width_out, width_out)) for width in self.widths
-        )
+        blocks = ([TemporalBlock(width, width_out), TemporalBlock(width_out, width_out)] for width in self.widths)
+        self.branches: Any = nn.ModuleList(map(nn.ModuleList, blocks))
         self.mlp = mlp(len(self.widths) * width_out, width_out, width_out)
 
     def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
@@ -295,6 +274,5 @@ class MMSLT(nn.Module):
 
 def freeze(*parts: nn.Module | nn.Parameter | None) -> None:
     """Stop updating these parts. Gradients still flow through them. A part that an ablation removed is None."""
-    for part in parts:
-        if part is not None:
-            part.requires_grad_(False)
+    for part in (part for part in parts if part is not None):
+        part.requires_grad_(False)

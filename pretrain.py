@@ -19,11 +19,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from data import Batch, Loader, open_training_data
 from model import MMSLT, average, freeze, psi_te
-from support import checkpoint, files, ranks
+from support import checkpoint, files, memory, ranks
 from support.cli import LEADER, UserError, command
 from support.language import Tokenizer, check_clips
-from support.memory import fit_to_device
-from support.state import RunOptions, open_state
+from support.state import RunOptions, open_parent, open_state
 from support.video import Clip
 
 
@@ -77,8 +76,8 @@ class MMLP(nn.Module):
         # F.1 line 3: ψ_te is frozen, so each sentence is encoded once. ψ_de has done its part in describe.py.
         self.L_tilde = dict(zip(texts, psi_te(model.psi_enc, [tokenizer.encode(x) for x in texts]), strict=True))
 
-    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor]:
-        """The losses, which are all logged and of which `loss` is minimised, and Eq. (5)'s cosines for the report."""
+    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """The losses, which are all logged and of which `loss` is minimised, and for the dev pass M̃ and D̂."""
         model, args = self.model, self.args
         # fmt: off
         out = model(batch.frames, batch.lengths, **batch.streams)            #              F.1 lines 6-8
@@ -96,7 +95,7 @@ class MMLP(nn.Module):
             loss_dm = description_loss(out.D_hat, batch.streams["D"], batch.lengths, args.dm_loss)  # Eq. (2)
         # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1 is tuned to that.
         loss = loss_align + args.lam * loss_dm / args.description_width  # Eq. (6)
-        return {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}, similarity(M_tilde, L_tilde).detach()
+        return {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}, M_tilde, out.D_hat
 
 
 def decay_groups(model: nn.Module, weight_decay: float) -> list[dict]:
@@ -117,16 +116,19 @@ def cosine(step: int, steps: int, first: float, last: float = 1e-8) -> float:
 def main(args: Options) -> None:
     """Algorithm F.1. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
     device, dtype = ranks.start(), ranks.autocast_type(args.precision)
+    parent = open_parent(args)  # the checkpoint of --init-from, or None
     data = open_training_data(args, described=args.descriptions)  # F.1 line 1. It fills in C̄ and more in `args`.
     train, dev, descriptions = data
     loader = Loader(args, descriptions, args.workers)
 
     torch.manual_seed(args.seed)
     model, tokenizer = checkpoint.build(vars(args), device, fresh=True)  # F.1 line 2. Of ψ_enc only LoRA trains.
+    if parent:
+        parent.initialise(model)
     freeze(model.psi_dec)  # it has no part in this stage
     T, _ = check_clips(train, dev, model, tokenizer)
     mmlp = MMLP(model, tokenizer, train + dev, args)
-    fit_to_device(model, args, T)  # plans the chunks in which ψ_vis takes the frames, if they do not fit at once
+    memory.fit_to_device(model, args, T)  # ψ_vis takes the frames in chunks, if they do not fit at once
     if ranks.SIZE > 1 and device.type == "cuda":
         convert_sync_batchnorm(model)  # in place
 
@@ -136,7 +138,7 @@ def main(args: Options) -> None:
     steps = args.epochs * (len(train) // args.batch_size)
 
     # fmt: off
-    with open_state(args, model, data, optimizer=optimizer, scaler=scaler) as state:  # resumes these too
+    with open_state(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:  # resumes these too
         net = DistributedDataParallel(mmlp, find_unused_parameters=True) if ranks.SIZE > 1 else mmlp
         for epoch in range(state.epoch, args.epochs):                               # F.1 line 4
             net.train()
@@ -145,33 +147,43 @@ def main(args: Options) -> None:
                 for group in optimizer.param_groups:
                     group["lr"] = cosine(state.step, steps, args.lr)
                 with autocast:
-                    losses, _ = net(batch)                                          # F.1 lines 6-8, Eq. (6)
+                    losses, _, _ = net(batch)                                       # F.1 lines 6-8, Eq. (6)
                 # One backward pass and one step do lines 9 and 10, because L_DM depends on ψ_vis and ψ_dm alone.
                 scaler.scale(losses["loss"]).backward()                             # DDP averages over the ranks
                 scaler.step(optimizer)                                              # F.1 lines 9-10
                 scaler.update()
+                state.record(losses, batch.waited)                                  # state.step += 1; logs and saves
                 optimizer.zero_grad()
-                state.record(losses)                                                # state.step += 1; logs and saves
             with autocast:
-                loss, cosines = dev_loss(mmlp, dev, loader, args.batch_size)
-            is_best = state.end_epoch({"dev_loss": loss}, score=-loss)              # F.1 line 13: keeps the best
+                scores, picture = dev_scores(mmlp, dev, loader, args.batch_size)
+            is_best = state.end_epoch(scores, score=-scores["dev_loss"])            # F.1 line 13: keeps the best
             if is_best and LEADER:
-                files.write(state.folder / "similarity.json", json.dumps(cosines))  # for the report
+                files.write(state.folder / "similarity.json", json.dumps(picture))  # for the report
     # fmt: on
 
 
 @torch.no_grad()
-def dev_loss(mmlp: MMLP, dev: list[Clip], loader: Loader, B: int) -> tuple[float, dict]:
-    """Eq. (6) on the dev split, and the cosines of its first batch. Each rank takes whole batches."""
-    mmlp.eval()
-    ranks.broadcast_batchnorm(mmlp)
+def dev_scores(mmlp: MMLP, dev: list[Clip], loader: Loader, B: int) -> tuple[dict[str, float], dict]:
+    """The dev split's scores, and the cosines of Eq. (5) in its first batch. Each rank takes whole batches."""
+    ranks.broadcast_batchnorm(mmlp.eval())
     mine = [clip for start in ranks.share(range(0, len(dev), B)) for clip in dev[start : start + B]]
-    results = []
+    L_tilde, sums, picture = torch.stack([mmlp.L_tilde[clip.text] for clip in dev]), [], {}
     for batch in loader.batches(mine, B):
-        losses, cosines = mmlp(batch)
-        results.append((len(cosines) * losses["loss"].item(), {"texts": batch.texts, "cosines": cosines.tolist()}))
-    totals, pictures = zip(*ranks.collect(results), strict=True)
-    return sum(totals) / len(dev), pictures[0]
+        losses, M_tilde, D_hat = mmlp(batch)
+        cosines = similarity(M_tilde, L_tilde)  # with every dev sentence, not only the batch's
+        right = sum(dev[k].text == text for k, text in zip(cosines.argmax(1).tolist(), batch.texts, strict=True))
+        sums.append({"loss": len(M_tilde) * losses["loss"].item(), "right": right})
+        picture = picture or {"texts": batch.texts, "cosines": cosines[:, :B].tolist()}
+        if mmlp.model.psi_dm:
+            D, D_hat = batch.streams["D"].cpu().double(), D_hat.cpu()
+            sums[-1] |= {"error": (D_hat - D).square().sum(), "D²": D.square().sum(), "D": D.sum(0), "N": len(D)}
+    sums = ranks.collect(sums)
+    total = {name: sum(each[name] for each in sums) for name in sums[0]}
+    scores = {"dev_loss": total["loss"] / len(dev), "dev_accuracy": total["right"] / len(dev)}
+    if mmlp.model.psi_dm:  # 1 - Σ‖D̂ - D‖² / Σ‖mean D - D‖²
+        variance = total["D²"] - total["D"].square().sum() / total["N"]
+        scores["dev_dm_explained"] = 1 - float(total["error"] / max(variance, 1e-6))
+    return scores, picture
 
 
 if __name__ == "__main__":

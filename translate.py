@@ -17,14 +17,11 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import torch
 from data import Loader, Streams, center_crop, join
-from model import MMSLT, average
-from support import ranks
-from support.checkpoint import Checkpoint
+from model import MMSLT
+from support import checkpoint, datasets, memory, ranks
 from support.cli import LEADER, TranslationOptions, UserError, command, progress, say
-from support.datasets import DataOptions, Dataset, entries
 from support.inference import beam_search, for_inference
 from support.language import Tokenizer, too_long
-from support.memory import InHalves
 from support.video import IMAGES, VIDEOS, Clip
 
 BATCH_FRAMES = 16_000  # a batch of long clips has fewer of them
@@ -33,7 +30,6 @@ BATCH_FRAMES = 16_000  # a batch of long clips has fewer of them
 class Translation(NamedTuple):
     text: str
     ids: list[int]
-    M: list[float]  # M̃, for the report's picture of Eq. (5)
 
 
 class Translator:
@@ -47,7 +43,7 @@ class Translator:
     @classmethod
     def load(cls, path: str | Path, lm: str | None = None, lang: str | None = None, **search: int) -> "Translator":
         """From a checkpoint of finetune.py, or the authors'. `search` takes max_new_tokens, beams and batch_size."""
-        model, tokenizer = Checkpoint.read(path, "finetune").network(ranks.device(), lm=lm, lang=lang)
+        model, tokenizer = checkpoint.Checkpoint.read(path, "finetune").network(ranks.device(), lm=lm, lang=lang)
         return cls(model, tokenizer, **search)
 
     def translate(self, clip: Any, fps: float | None = None) -> Any:
@@ -81,10 +77,8 @@ class Translator:
         order = sorted(lengths, key=lambda clip: lengths[clip])  # like with like, for little padding
         pieces: dict[Clip, list[Streams]] = defaultdict(list)
         batch: dict[Clip, Streams] = {}
-        psi_vis, size, decode = model.psi_vis, model.config.image_size, InHalves(self.decode)
-        features = InHalves(
-            lambda frames: [psi_vis.features(center_crop(frames, size))] if psi_vis else [frames[:, 0, 0, :0]]
-        )
+        psi_vis, S, decode = model.psi_vis, model.config.image_size, memory.InHalves(self.decode)
+        features = memory.InHalves(lambda x: [psi_vis.features(center_crop(x, S)) if psi_vis else x[:, 0, 0, :0]])
         with progress(None, "translating", total=len(order), unit="clip", delay=2) as bar:
             for i, piece, _ in loader.load(loader.read, order):  # the workers' clips interleave
                 if isinstance(piece, str):
@@ -106,8 +100,7 @@ class Translator:
         model, tokenizer = self.model, self.tokenizer
         out = model.encode([len(clip["V"]) for clip in clips], **join(clips))
         found = beam_search(model, out.M, out.mask, tokenizer.prefix, tokenizer.eos, self.beams, self.max_new_tokens)
-        pooled = average(out.M, out.mask).tolist()
-        return [Translation(tokenizer.decode(ids), ids, M) for ids, M in zip(found, pooled, strict=True)]
+        return [Translation(tokenizer.decode(ids), ids) for ids in found]
 
 
 def open_clip(source: Any, fps: float | None = None) -> Clip:
@@ -119,7 +112,7 @@ def open_clip(source: Any, fps: float | None = None) -> Clip:
 
 
 @dataclass
-class Options(DataOptions, TranslationOptions):
+class Options(datasets.DataOptions, TranslationOptions):
     clips: Annotated[list[str], "videos, folders of frames, folders of those, or tables"] = field(default_factory=list)
     split: Annotated[str | None, "train, dev or test: only those rows of a table with a split column"] = None
     data: str = ""  # no flags here
@@ -129,8 +122,8 @@ class Options(DataOptions, TranslationOptions):
 def clips_in(name: str, args: Options) -> list[Clip]:
     """The clips that one argument stands for."""
     if Path(name).suffix.lower() in (".csv", ".tsv") or Path(name).stem == "labels":
-        return Dataset(replace(args, data=name), needs_text=False).checked(args.split)
-    inside = [Path(name, entry) for entry in entries(Path(name))]
+        return datasets.Dataset(replace(args, data=name), needs_text=False).checked(args.split)
+    inside = [Path(name, entry) for entry in datasets.entries(Path(name))]
     clips = [path for path in inside if path.suffix.lower() in VIDEOS or path.is_dir()]
     is_one_clip = not clips or sum(path.suffix.lower() in IMAGES for path in inside) > 10 * len(clips)  # not thumbnails
     return [open_clip(path, args.fps) for path in ([name] if is_one_clip else clips)]
@@ -138,11 +131,10 @@ def clips_in(name: str, args: Options) -> list[Clip]:
 
 @command
 def main(args: Options) -> None:
-    device = ranks.start()
-    saved = Checkpoint.read(args.checkpoint or Path(args.out, "finetune/best.safetensors"), "finetune")
+    device, saved = ranks.start(), checkpoint.Checkpoint.read(args.checkpoint or args.best("finetune"), "finetune")
     args.typed.add("data")  # these clips are not the checkpoint's
     saved.inherit_settings(args, ("columns", "fps"))
-    if not (clips := [clip for name in args.clips for clip in clips_in(name, args)]):
+    if not (clips := [clip for name in args.clips for clip in clips_in(name, args)][: args.limit]):
         raise UserError("name at least one video, folder or table with clips.")
     say(f"Translating with {saved.path}.")
     model, tokenizer = saved.network(device, lm=args.lm, lang=args.lang)

@@ -10,20 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from support.cli import UserError
-from support.datasets import without_split
+from support.datasets import FORMATS, without_split
 from support.video import Clip
 
-# Their tensor names, by prefix, and ours.
-NAMES = {
-    "backbone.resnet.": "psi_vis.backbone.",
-    "descriptproj.encoder.": "psi_dm.",
-    "conv.temporal_conv.0.": "psi_ma.branches.0.0.conv.",
-    "conv.temporal_conv.1.": "psi_ma.branches.0.0.norm.",
-    "conv.temporal_conv.4.": "psi_ma.branches.0.1.conv.",
-    "conv.temporal_conv.5.": "psi_ma.branches.0.1.norm.",
-    "projector.encoder.": "psi_ma.mlp.",
-    "mbart.base_model.model.": "lm.",
-}
+NAMES = FORMATS["authors_tensors"]
 
 
 def load(path: Path) -> Any:

@@ -13,17 +13,16 @@ from safetensors.torch import save
 from torch import Tensor
 from torch.optim import Optimizer
 from model import MMSLT, Config, create_backbone
-from support import authors, files, hub
+from support import authors, files, hub, language
 from support.cli import Flags, UserError, flag, say
-from support.language import Tokenizer, load_lm
 
 FORMAT = 2
 PATHS = ("lm", "data", "frames", "descriptions_from")  # settings that may name a folder
-DATA = ("data", "frames", "columns", "fps", "lang", "descriptions_from")
+DATA = ("data", "frames", "columns", "fps", "lang", "descriptions_from", "limit")
 NETWORK = tuple(field.name for field in fields(Config))
 
 
-def build(settings: dict[str, Any], device: torch.device, fresh: bool) -> tuple[MMSLT, Tokenizer]:
+def build(settings: dict[str, Any], device: torch.device, fresh: bool) -> tuple[MMSLT, language.Tokenizer]:
     """The network that these settings describe. One that is not `fresh` is about to be loaded, and skips ImageNet."""
     config = Config(**{name: settings[name] for name in NETWORK if name in settings})
     if not config.video and (config.mapper or not config.descriptions):
@@ -32,8 +31,8 @@ def build(settings: dict[str, Any], device: torch.device, fresh: bool) -> tuple[
     if config.video and fresh:
         with hub.loading(f"the backbone {config.backbone}"):
             create_backbone(config)
-    tokenizer = Tokenizer(config.lm, settings["lang"])
-    return MMSLT(config, load_lm(config.lm)).to(device), tokenizer
+    tokenizer = language.Tokenizer(config.lm, settings["lang"])
+    return MMSLT(config, language.load_lm(config.lm)).to(device), tokenizer
 
 
 def trained(model: MMSLT) -> dict[str, Tensor]:
@@ -99,13 +98,14 @@ class Checkpoint:
     info: dict[str, Any]
 
     @classmethod
-    def read(cls, path: str | Path, stage: str) -> "Checkpoint":
+    def read(cls, path: str | Path, stage: str | None = None) -> "Checkpoint":
         """Ours or the authors', whatever the file is called. `stage` is the script that should have written it."""
         if not (path := Path(path)).is_file():
-            raise UserError(f"there is no checkpoint file {path}; run {stage}.py, or name one with --checkpoint.")
+            advice = f"run {stage}.py, or name one with --checkpoint" if stage else "check --init-from"
+            raise UserError(f"there is no checkpoint file {path}; {advice}.")
         with path.open("rb") as file:
             found = cls(path, *(authors.read_checkpoint if file.read(4) == b"PK\3\4" else read_ours)(path))  # a zip
-        if found.info["stage"] != stage:
+        if stage not in (None, found.info["stage"]):
             raise UserError(f"{path} is a checkpoint of {found.info['stage']}.py, and this needs one of {stage}.py.")
         return found
 
@@ -124,7 +124,7 @@ class Checkpoint:
             elif old != new and old != os.path.abspath(str(new)):
                 say(f"{flag(name, new)} overrides the checkpoint's {name} ({old}).")
 
-    def network(self, device: torch.device, **overrides: Any) -> tuple[MMSLT, Tokenizer]:
+    def network(self, device: torch.device, **overrides: Any) -> tuple[MMSLT, language.Tokenizer]:
         settings = self.settings | {name: value for name, value in overrides.items() if value is not None}
         if "lang" not in settings:
             raise UserError("the authors' checkpoint does not name its language; give --lang de or --lang zh.")
@@ -133,6 +133,19 @@ class Checkpoint:
         model, tokenizer = build(settings, device, fresh=False)
         self.load_into(model)
         return model, tokenizer
+
+    def initialise(self, model: MMSLT) -> set[str]:
+        """For --init-from: give a new network each part that fits whole, such as psi_vis. Returns the other parts."""
+        places, ours = model.state_dict(), self.tensors
+        fit = {name for name in places if name in ours and ours[name].shape == places[name].shape}
+        new = {name.split(".")[0] for name in trained(model).keys() - fit}
+        new |= {"lm"} if self.info.get("lm") not in (None, model.lm.config.fingerprint) else set()
+        taken = {name: ours[name] for name in fit if name.split(".")[0] not in new}
+        model.pretrained -= {name for name in taken if not torch.equal(taken[name], places[name].cpu())}
+        model.load_state_dict(taken, strict=False)
+        took = ", ".join(sorted({name.split(".")[0] for name in taken}))
+        say(f"Took {took or 'nothing'} from {self.path}. New: {', '.join(sorted(new)) or 'nothing'}.")
+        return new
 
     def load_into(self, model: MMSLT, parts: dict[str, Any] | None = None) -> None:
         """Every tensor must have its place, and every place its tensor."""
@@ -153,13 +166,9 @@ class Checkpoint:
                 raise UserError(f"{misfit}: it {'has an extra' if name in ours else 'lacks the'} tensor {name}.")
             if (shape := ours[name].shape) != places[name].shape:
                 raise UserError(f"{misfit}: {name} has the shape {list(shape)}, not {list(places[name].shape)}.")
-        first: dict[int, str] = {}  # tied weights have several names for one place
-        for name, tensor in ours.items():
-            twin = first.setdefault(places[name].data_ptr(), name)
-            if twin == name:
-                places[name].copy_(tensor)
-            elif not torch.equal(ours[twin], tensor):
-                raise UserError(f"{misfit}: {twin} and {name} should be the same tensor.")
+        model.load_state_dict(ours, strict=False)
+        for name in (name for name in ours if not torch.equal(places[name].cpu(), ours[name].to(places[name].dtype))):
+            raise UserError(f"{misfit}: {name} is a tied weight, and should be the same tensor as its twin.")
         for key, part in (parts or {}).items():
             if isinstance(part, Optimizer):
                 self.load_optimizer(key, part, dict(model.named_parameters()))

@@ -56,11 +56,10 @@ def parse(options: type[Flags], argv: Sequence[str] | None, doc: str | None) -> 
         if get_origin(option.type) is not Annotated:
             continue
         (kind, text, *bounds), name, default = get_args(option.type), option.name, option.default
-        if isinstance(default, str | int | float) and kind is not bool:
+        if isinstance(default, str | int | float):
             text += f" (default: {default})"
         if kind is bool:
-            text = f"do not {text}" if default else text
-            parser.add_argument(flag(name, not default), dest=name, action="store_const", const=not default, help=text)
+            parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
         elif get_origin(kind) is Literal:
             parser.add_argument(flag(name), choices=get_args(kind), help=text)
         elif get_origin(kind) is list:
@@ -123,10 +122,8 @@ def stop(number: int, frame: object = None) -> None:
 
 
 def command(main: Callable[[Any], None]) -> Callable[..., None]:
-    """Call main(args) with the flags that its annotation declares.
-
-    What a user can cause becomes one sentence and a non-zero exit. A bug keeps its traceback.
-    """
+    """Call main(args) with the flags that its annotation declares."""
+    # What a user can cause becomes one sentence and a non-zero exit. A bug keeps its traceback.
 
     @wraps(main)
     def run(argv: Sequence[str] | None = None) -> None:

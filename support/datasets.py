@@ -7,41 +7,23 @@ import math
 import os
 import pickle
 import re
+import tomllib
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 from support.cli import Flags, UserError, first_line, progress, say
-from support.files import MAX_TEXT_BYTES, Cache
+from support.files import MAX_TEXT_BYTES, open_cache
 from support.tables import Columns, Row, column_name, read_table
 from support.video import VIDEOS, Clip, content_stamp
 
 SPLITS = ("train", "dev", "test")
 SPLIT = "(?P<split>train|dev|val|valid|validation|test)"
 OPTIONAL = {"name", "start", "end", "split", "whole"}
-
-
-class Layout(NamedTuple):
-    files: str  # the names of its annotation files
-    folder: str = ""  # where its clips usually are, from the annotations
-    lang: str | None = None
-    fps: float | None = None
-
-
-LAYOUTS = {  # where a folder has several, the first here wins
-    "own tables": Layout(rf"{SPLIT}\.[ct]sv"),
-    "PHOENIX14T": Layout(rf"phoenix-2014-t\.{SPLIT}\.corpus\.csv", "../../features/fullFrame-210x260px", "de", 25),
-    "CSL-Daily": Layout(r"split_1\.txt", "../sentence_frames-512x512", "zh", 30),
-    "How2Sign": Layout(rf"how2sign_realigned_{SPLIT}\.csv", "raw_videos", "en"),
-    "label files": Layout(rf"labels\.{SPLIT}"),
-}
-KNOWN_COLUMNS = [  # our own, PHOENIX14T's and How2Sign's, as for --columns
-    "video=video,text=text,start=start,end=end,split=split",
-    "video=name,text=translation,start=start,end=end",
-    "name=sentence_name,video=sentence_name,text=sentence,whole=video_name,start=start_realigned,end=end_realigned",
-]
+FORMATS = tomllib.loads(Path(__file__).with_name("formats.toml").read_text("utf-8"))
+LAYOUTS = {name: x | {"files": x["files"].replace("SPLIT", SPLIT)} for name, x in FORMATS["layouts"].items()}
 
 
 @dataclass
@@ -53,6 +35,14 @@ class DataOptions(Flags):
     lang: Annotated[str | None, "language of the sentences: de, zh, en, ...; known for the named data sets"] = None
     skip_bad_clips: Annotated[bool, "leave out, and name, clips that are missing or have no sentence"] = False
     out: Annotated[str, "the run's folder"] = "runs/mmslt"
+    limit: Annotated[int | None, "a trial on the first N clips of each split, kept apart in OUT/trial-N", "> 0"] = None
+
+    def folder(self, stage: str) -> Path:
+        return Path(self.out, f"trial-{self.limit}" if self.limit else "", stage)
+
+    def best(self, stage: str) -> Path:
+        """A stage's best checkpoint. A trial that has none takes the full run's."""
+        return (self.folder(stage) if self.folder(stage).exists() else Path(self.out, stage)) / "best.safetensors"
 
 
 def without_split(name: str) -> str:
@@ -122,7 +112,7 @@ def parse_columns(text: str) -> Columns:
 
 def column_choices(args: DataOptions) -> tuple[list[Columns], set[str]]:
     """The columns that a table may have, in the order to try them, and the roles that it may do without."""
-    known, given = list(map(parse_columns, KNOWN_COLUMNS)), parse_columns(args.columns or "")
+    known, given = list(map(parse_columns, FORMATS["columns"])), parse_columns(args.columns or "")
     choices = [{role: name for role, name in (columns | given).items() if name} for columns in known]
     if "columns" in args.typed:
         return choices, OPTIONAL - given.keys()
@@ -163,14 +153,14 @@ class Dataset:
     def recognise(self) -> tuple[str, dict[str, Path]]:
         """The layout, and each split's annotation file. That of "" has them all."""
         if self.top.is_file():
-            named = (layout for layout in LAYOUTS if re.fullmatch(LAYOUTS[layout].files, self.top.name.lower()))
+            named = (layout for layout in LAYOUTS if re.fullmatch(LAYOUTS[layout]["files"], self.top.name.lower()))
             return next(named, "own tables"), {"": self.top}
         for level in levels(self.top):
             files = [(folder, name) for folder in level for name in entries(folder)]
             for layout in LAYOUTS:
                 found: dict[str, Path] = {}
                 for folder, name in files:
-                    if match := re.fullmatch(LAYOUTS[layout].files, name.lower()):
+                    if match := re.fullmatch(LAYOUTS[layout]["files"], name.lower()):
                         split, file = split_named(match["split"], name) if match.groups() else "", folder / name
                         if found.setdefault(split, file) != file:
                             raise UserError(f"both {found[split]} and {file} could be the {split} split; keep one.")
@@ -181,7 +171,7 @@ class Dataset:
 
     def setting(self, name: str) -> Any:
         """A flag's value, or the layout's. A value from a checkpoint yields to that of another data set."""
-        known, typed = getattr(LAYOUTS[self.layout], name), self.args.typed
+        known, typed = LAYOUTS[self.layout].get(name), self.args.typed
         return known if known and "data" in typed and name not in typed else getattr(self.args, name) or known
 
     @property
@@ -195,7 +185,7 @@ class Dataset:
         choices, optional = column_choices(self.args)
         read: Any = {"CSL-Daily": self.read_csl_daily, "label files": read_labels}.get(self.layout)
         rows = read(file) if read else read_table(file, choices, optional if self.needs_text else {"text", *optional})
-        named = re.fullmatch(LAYOUTS[self.layout].files, file.name.lower())
+        named = re.fullmatch(LAYOUTS[self.layout]["files"], file.name.lower())
         for row in rows:
             word = row["split"] if "split" in row and "" in self.files else named["split"] if named else None
             row["split"] = "" if word is None else split_named(word, row["where"])
@@ -223,9 +213,9 @@ class Dataset:
 
     def clip_folder(self, file: Path, cells: set[str]) -> Path:
         """Where the cells lead somewhere: the layout's usual folder, or else another under --frames or --data."""
-        usual = Path(self.args.frames or os.path.normpath(file.absolute().parent / LAYOUTS[self.layout].folder))
         if self.layout == "own tables":
             return Path(self.args.frames or file.parent)
+        usual = Path(self.args.frames or os.path.normpath(file.absolute().parent / LAYOUTS[self.layout]["folder"]))
         starts, others = {cell.partition("/")[0] for cell in cells}, levels(Path(self.args.frames or self.top))
         for folder in chain([usual], chain.from_iterable(others)) if cells else ():
             if starts & self.listing(folder).keys() and any(self.find(folder, cell) for cell in cells):
@@ -239,7 +229,7 @@ class Dataset:
         file, clips = self.files.get(split or "") or self.files[""], []
         rows = [row for row in self.table if split in (None, row["split"])] if "" in self.files else self.read(file)
         root, whole_root = (self.clip_folder(file, {r[key] for r in rows if key in r}) for key in ("video", "whole"))
-        for row in rows:
+        for row in rows[: self.args.limit]:
             # How2Sign's sentence clips were cut at other times than its table's, so a whole video is preferred.
             whole = self.find(whole_root, row["whole"]) if row.get("whole") and span(row) else []
             paths = whole or self.find(root, row["video"]) or [root / row["video"]]
@@ -256,9 +246,9 @@ class Dataset:
             say(f"{file.name}: {cut}; any others are the sentence clips, which have the original times.")
         return clips
 
-    def checked(self, split: str | None, cache: Cache | None = None) -> list[Clip]:
+    def checked(self, split: str | None, cache: dict | None = None) -> list[Clip]:
         """The split's clips, each either opened or with its problem."""
-        clips, cache = self.rows(split), Cache() if cache is None else cache
+        clips = self.rows(split)
         for clip in progress([clip for clip in clips if not clip.problem], "opening", unit="clip", delay=2):
             if not clip.name:
                 clip.problem = f"{clip.where}: the clip's name is empty"
@@ -268,7 +258,7 @@ class Dataset:
 
     def clips(self, split: str, scored: bool = False) -> list[Clip]:
         """A split that is fit to use, and stamped. No clip is left out without a message."""
-        with Cache().kept_in(Path(self.args.out)) as cache:
+        with open_cache(Path(self.args.out)) as cache:
             clips = self.checked(split, cache)
             if bad := [clip for clip in clips if clip.problem]:
                 # How2Sign is distributed with a few rows that have no clip. To score without them takes the flag.

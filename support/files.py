@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -61,29 +62,29 @@ def lock(folder: Path) -> Iterator[None]:
         yield
 
 
-def read_log(folder: Path) -> list[dict[str, Any]]:
-    path = folder / "log.jsonl"
-    return [json.loads(line) for line in read_text(path).splitlines()] if path.exists() else []
+def read_log(folder: Path, name: str = "log.jsonl") -> list[dict[str, Any]]:
+    """Its rows, without one that a crash cut short."""
+    text = read_text(folder / name) if (folder / name).exists() else ""
+    return [json.loads(line) for line in re.findall(r"(?m)^{.*}\n", text)]
 
 
-class Cache(dict):
-    """What was worked out from files, for as long as the file system says that they are untouched."""
+def cached(cache: dict | None, paths: Sequence[Any], question: object, work: Callable[[], bytes]) -> bytes:
+    """What `work` finds in these files, remembered for as long as the file system says that they are untouched."""
+    stats = [(stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino, stat.st_size) for stat in map(os.stat, paths)]
+    if cache is None or time.time_ns() - max(stats)[0] < 2e9:  # another edit in the same clock tick would not show
+        return work()
+    key = hashlib.sha256(repr((question, stats)).encode()).digest()
+    return cache.get(key) or cache.setdefault(key, work())
 
-    def answer(self, paths: Sequence[Any], question: object, work: Callable[[], bytes]) -> bytes:
-        stats = [(stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino, stat.st_size) for stat in map(os.stat, paths)]
-        if time.time_ns() - max(stats)[0] < 2e9:  # another edit within the same tick of the clock would not show
-            return work()
-        key = hashlib.sha256(repr((question, stats)).encode()).digest()
-        return self.get(key) or self.setdefault(key, work())
 
-    @contextmanager
-    def kept_in(self, folder: Path) -> Iterator["Cache"]:
-        folder.mkdir(parents=True, exist_ok=True)
-        with connect(folder / ".cache") as db:
-            db.execute("CREATE TABLE IF NOT EXISTS known (key BLOB PRIMARY KEY, value BLOB)")
-            self.update(db.execute("SELECT * FROM known"))
-            try:
-                yield self
-            finally:
-                db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", self.items())
-                db.commit()
+@contextmanager
+def open_cache(folder: Path) -> Iterator[dict]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with connect(folder / ".cache") as db:
+        db.execute("CREATE TABLE IF NOT EXISTS known (key BLOB PRIMARY KEY, value BLOB)")
+        old = len(cache := dict(db.execute("SELECT * FROM known")))
+        try:
+            yield cache
+        finally:
+            db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", list(cache.items())[old:])
+            db.commit()

@@ -72,19 +72,12 @@ class SharedByBeams(nn.Module):
         return self.attention(queries, key_value_states, **options)[0].view_as(hidden_states), None
 
 
-def beam_search(
-    model: MMSLT, M: Tensor, mask: Tensor, prefix: list[int], eos: int, beams: int, max_new_tokens: int
-) -> list[list[int]]:
-    """Each clip's best token ids, from the prefix to </s>. A sentence's score is its mean log-probability."""
+def beam_search(model: MMSLT, M: Tensor, mask: Tensor, prefix: list[int], eos: int, beams: int, most: int) -> list:
+    """Each clip's best token ids, from the prefix to </s>, with at `most` so many new. Scores are mean log p."""
     if not hasattr(model.psi_dec, "layers"):  # a decoder of another build, such as T5's, is left to transformers
         vocab, ends = model.vocab, dict.fromkeys(["eos_token_id", "pad_token_id", "forced_eos_token_id"], eos)
-        search = {
-            "num_beams": beams,
-            "max_new_tokens": max_new_tokens,
-            "early_stopping": True,
-            "renormalize_logits": True,
-        }
-        model.lm.generation_config = GenerationConfig(decoder_start_token_id=prefix[0], **search, **ends)
+        search = {"num_beams": beams, "early_stopping": True, "renormalize_logits": True, **ends}
+        model.lm.generation_config = GenerationConfig(max_new_tokens=most, decoder_start_token_id=prefix[0], **search)
         only = {} if vocab is None else {"prefix_allowed_tokens_fn": lambda *_: vocab}
         found = model.lm.generate(encoder_outputs=BaseModelOutput(M), attention_mask=mask, **only).tolist()
         return [row[: row.index(eos) + 1] for row in found]
@@ -95,7 +88,7 @@ def beam_search(
     tokens = torch.tensor(prefix, device=M.device).expand(len(M), 1, -1)  # (B, K, length), with one beam at first
     scores = M.new_zeros(len(M), 1)  # (B, K)
 
-    for length in range(len(prefix), max_new_tokens):
+    for length in range(len(prefix), most):
         new = tokens.flatten(0, 1)[:, own.get_seq_length() :]
         out = model.psi_dec(new, None, M, mask, cache)  # by position, as transformers has renamed the last
         states = out.last_hidden_state[:, -1].view(*scores.shape, -1)  # (B, K, C')
@@ -124,5 +117,5 @@ def beam_search(
         own.reorder_cache(parents.flatten())
 
     for b, clip in enumerate(clips):  # out of room, so </s> is forced
-        finished[clip].append((scores[b, 0].item() / max_new_tokens, [*tokens[b, 0].tolist(), eos]))
+        finished[clip].append((scores[b, 0].item() / most, [*tokens[b, 0].tolist(), eos]))
     return [max(sentences)[1] for sentences in finished]

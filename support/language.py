@@ -27,9 +27,7 @@ IGNORE = -100  # the label that F.cross_entropy skips
 def load_lm(name: str) -> Any:
     config = hub.load(AutoConfig, name)
     if config.model_type not in FAMILIES:
-        raise UserError(
-            f"{name} is a {config.model_type} model; --lm takes mBART, M2M-100, NLLB, BART, T5, mT5 or ByT5."
-        )
+        raise UserError(f"{name} is a {config.model_type} model; --lm takes mBART, M2M-100, NLLB, BART or a T5.")
     config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # as in mBART, every layer trains in every step
     config.max_position_embeddings = getattr(config, "max_position_embeddings", 1024)  # T5 has no limit of its own
     lm = hub.load_model(AutoModelForSeq2SeqLM, name, config=config)

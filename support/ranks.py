@@ -67,6 +67,11 @@ def collect(part: Sequence) -> list:
     return [parts[i % SIZE][i // SIZE] for i in range(sum(map(len, parts)))]
 
 
+def mean(numbers: dict[str, Any]) -> dict[str, float]:
+    each = collect([{name: float(torch.as_tensor(x, dtype=torch.float64).detach()) for name, x in numbers.items()}])
+    return {name: sum(theirs.get(name, 0.0) for theirs in each) / SIZE for name in each[0]}
+
+
 def broadcast(value: Any) -> Any:
     """The first rank's value."""
     box = [value]

@@ -13,13 +13,11 @@ import jinja2
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from support.checkpoint import read_ours
+from support import checkpoint, files, video
 from support.cli import UserError, say
 from support.descriptions import open_descriptions
-from support.files import lock, read_log, read_text, write
-from support.video import Clip, read_frames
 
-STRIP, MATRIX, EACH = 8, 24, 3  # frames shown of a clip, clips in the matrix, and clips in each group
+STRIP = 8  # frames shown of a clip
 
 
 def jpeg(frame: np.ndarray | Tensor) -> str:
@@ -29,9 +27,9 @@ def jpeg(frame: np.ndarray | Tensor) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()
 
 
-def strip(clip: Clip) -> dict[int, np.ndarray]:
+def strip(clip: video.Clip) -> dict[int, np.ndarray]:
     indices = sorted({int((k + 0.5) * clip.frames / STRIP) for k in range(STRIP)})
-    return dict(zip(indices, read_frames(clip, indices), strict=True))
+    return dict(zip(indices, video.read_frames(clip, indices), strict=True))
 
 
 def marked(hypothesis: list[str], reference: list[str], space: str) -> dict[str, list[tuple[bool, str]]]:
@@ -42,51 +40,45 @@ def marked(hypothesis: list[str], reference: list[str], space: str) -> dict[str,
     return {"Reference": wanted, "Translation": found}
 
 
-def page(found: dict, metrics: dict, examples: list[dict], similarity: dict, views: dict, args: Any) -> str:
-    """`similarity` has the texts and cosines of Eq. (5), and `views` a clip's frames before and after augmentation."""
-    checkpoint = Path(found["checkpoint"]).absolute()
-    run = checkpoint.parent.parent if checkpoint.parent.name == "finetune" else checkpoint  # a file holds no logs
-    matrices = {"After stage 2, which does not train on this loss": similarity}
+def page(found: dict, metrics: dict, examples: list[dict], views: dict, args: Any) -> str:
+    """`views` has a clip's frames before and after augmentation."""
+    file = Path(found["checkpoint"]).absolute()
+    run = file.parent.parent if file.parent.name == "finetune" else file  # a file holds no logs
     rerun = True  # whether the folder's stage 1, and so its curves, may be another than this checkpoint's
     with suppress(UserError):
-        stage_1 = [x for path in run.glob("pretrain/????.safetensors") for x in read_ours(path)[1]["ancestors"]]
-        rerun = bool(stage_1) and found["stage_1"] not in stage_1
-    if not rerun and (stored := run / "pretrain/similarity.json").exists():
-        matrices = {"After stage 1, on the first dev batch": json.loads(read_text(stored))} | matrices
-    ranked, n = sorted(examples, key=lambda example: -example["rouge"]), max(1, min(EACH, len(examples) // 3))
+        infos = [checkpoint.read_ours(path)[1] for path in run.glob("pretrain/????.safetensors")]
+        rerun = bool(infos) and not any(found["stage_1"] in info["ancestors"] for info in infos)
+    stored = run / "pretrain/similarity.json"
     store = functools.cache(lambda: open_descriptions(args, []))
 
-    def descriptions(clip: Clip) -> list[str]:
+    def descriptions(clip: video.Clip) -> list[str]:
         try:
             store().check([clip])
             return store().texts(clip)
         except UserError:  # evaluation needs no descriptions, and shows those that there are
             return [""] * clip.frames
 
+    logs = {stage: files.read_log(run / stage) for stage in ["finetune"] + ["pretrain"] * (not rerun)}
+    matrix = json.loads(files.read_text(stored)) if stored.exists() and not rerun else None
     template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
-        {"jpeg": jpeg, "strip": strip, "marked": marked, "descriptions": descriptions, "MATRIX": MATRIX},
-        found=found,
-        checkpoint="/".join(checkpoint.parts[-3:]),
-        metrics=metrics,
-        logs={"pretrain": [] if rerun else read_log(run / "pretrain"), "finetune": read_log(run / "finetune")},
-        matrices=matrices,
-        groups={"Best": ranked[:n], "Typical": ranked[(len(ranked) - n) // 2 :][:n], "Worst": ranked[-n:]},
-        views=views,
+        {"jpeg": jpeg, "strip": strip, "marked": marked, "descriptions": descriptions, "logs": logs, "matrix": matrix}
+        | {"found": found, "metrics": metrics, "examples": examples, "views": views}
+        | {"checkpoint": "/".join(file.parts[-3:]), "steps": files.read_log(run / "finetune", "steps.jsonl")}
     )
 
 
 def save(stem: Path, contents: dict[str, str]) -> None:
     """Write test.txt and its companions, by suffix. An earlier result that differs stays, under a name of its own."""
-    with lock(stem.parent):
+    with files.lock(stem.parent):
         paths = {suffix: stem.with_suffix(suffix) for suffix in contents}
-        old = {suffix: read_text(path) for suffix, path in paths.items() if path.exists()}
+        old = {suffix: files.read_text(path) for suffix, path in paths.items() if path.exists()}
         if ".json" in old and any(old[suffix] != contents[suffix] for suffix in old if suffix != ".html"):
             found, checksum = json.loads(old[".json"]), zlib.crc32((old[".json"] + old.get(".txt", "")).encode())
             label = f"{Path(found['checkpoint']).stem}-beams{found['beams']}-bleu{found['bleu4']:.2f}-{checksum:08x}"
             for suffix, content in old.items():
-                write(stem.with_name(f"{stem.name}.{label}{suffix}"), content)
+                files.write(stem.with_name(f"{stem.name}.{label}{suffix}"), content)
             say(f"The earlier result is now {stem}.{label}.*")
             paths[".json"].unlink()  # it is written last, so it never stands beside the files of another result
         for suffix, content in contents.items():
-            write(paths[suffix], content)
+            files.write(paths[suffix], content)

@@ -4,13 +4,12 @@ import re
 import unicodedata
 from pathlib import Path
 from typing import NamedTuple
+from support import tables, video
 from support.cli import UserError
 from support.datasets import DataOptions, clip_name, column_choices, split_named, without_split
 from support.files import read_text
-from support.tables import find_header, read_table
-from support.video import VIDEOS
 
-EXTENSION = "(?i:" + "|".join(map(re.escape, VIDEOS)) + r")\b"
+EXTENSION = "(?i:" + "|".join(map(re.escape, video.VIDEOS)) + r")\b"
 LABEL = r"(?i:id|name|video|text|sentence|pred\w*|hyp\w*|ref\w*|translation|target|truth|output)"
 # What programs write around a sentence. On most lines of both files, it would count as matching words.
 NOT_WORDS = {
@@ -33,11 +32,11 @@ class Sentences(NamedTuple):
 def read_sentences(path: Path, args: DataOptions, split: str | None = None) -> Sentences:
     """`split` picks from a table that holds several."""
     lines, choices = re.findall(r".*\n|.+", read_text(path)), column_choices(args)
-    header, is_table = find_header(lines, *choices), path.suffix.lower() in (".csv", ".tsv")
+    header, is_table = tables.find_header(lines, *choices), path.suffix.lower() in (".csv", ".tsv")
     is_header = "columns" in args.typed or re.fullmatch(rf"((\w+_)?{LABEL}\W+)+", "".join(lines[:1])[:99])
     # A sentence may list "video, text". It has a space after each comma, which a header has not.
     if (header and (is_table or not re.search("[,;] ", lines[header[0]]))) or (is_table and is_header):
-        rows = read_table(path, *choices)
+        rows = tables.read_table(path, *choices)
         rows = [row for row in rows if not split or split_named(row.get("split", split), row["where"]) == split]
         return Sentences([row["text"] for row in rows], [clip_name(row) for row in rows], str(path))
     filled, names = [line for line in lines if line.strip()], None

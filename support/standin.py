@@ -17,14 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
-from support import files
+from support import datasets, files
 from support.cli import UserError, command, progress, say
-from support.datasets import DataOptions, Dataset
 from support.language import Tokenizer
 
 
 @dataclass
-class Options(DataOptions):
+class Options(datasets.DataOptions):
     steps: Annotated[int, "training steps, of 32 sentences each", "> 0"] = 600
     seed: Annotated[int, "decides the weights", ">= 0"] = 0
 
@@ -60,7 +59,7 @@ def train(tokenizer: Tokenizer, sentences: list[str], steps: int) -> Any:
 
 @command
 def main(args: Options) -> None:
-    dataset, folder, partial = Dataset(args), Path(args.out, "lm"), Path(args.out, ".lm.partial")
+    dataset, folder, partial = datasets.Dataset(args), Path(args.out, "lm"), Path(args.out, ".lm.partial")
     lang, clips = dataset.lang, [clip for clip in dataset.rows("train") if clip.text]
     if not (sentences := [clip.text for clip in clips]):
         raise UserError(f"the train split of {args.data} has no sentences.")

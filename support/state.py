@@ -9,23 +9,23 @@ import math
 import signal
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 from model import MMSLT, Config
-from support import checkpoint, files, ranks
+from support import checkpoint, datasets, files, ranks
 from support.checkpoint import Checkpoint
 from support.cli import LEADER, UserError, Workers, differences, out_of_memory, progress, say
-from support.datasets import DataOptions
 
 # What may change when a run resumes. The data, descriptions and language model are compared by content.
 FREE = {"out", "checkpoint", "workers", "precision", "chunk_frames", "save_minutes", "tensorboard", "skip_bad_clips"}
-FREE |= {"columns", "compile", *checkpoint.PATHS}
+FREE |= {"columns", "compile", "init_from", "log_every", *checkpoint.PATHS}
 PARENT = "stage 1's weights"
 AFRESH = "choose another --out, or rename that folder to start again"
 PROGRESS = ("step", "history", "sums", "rates", "seconds")  # what a run resumes from, besides tensors
@@ -33,30 +33,37 @@ FACTS = ("epoch", "best_score", "identity", "ancestors", "seen")
 
 
 @dataclass
-class RunOptions(Config, DataOptions):
+class RunOptions(Config, datasets.DataOptions):
     """The flags of both stages."""
 
     descriptions_from: Annotated[str | None, "folder of another run's descriptions, or of the authors' files"] = None
+    init_from: Annotated[str | None, "start a new run from any checkpoint, ours or the authors'"] = None
     seed: Annotated[int, "decides the initial weights, the order, the augmentation and the dropout", ">= 0"] = 0
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], "auto: 16 bits where the device has them"] = "auto"
     chunk_frames: Annotated[int | None, "frames in ψ_vis at a time (default: as many as fit)", "> 0"] = None
     compile: Annotated[bool, "run torch.compile on the backbone and the language model"] = False
     workers: Workers = None
     save_minutes: Annotated[float, "save this often, besides after each epoch", ">= 0"] = 15
-    tensorboard: Annotated[bool, "also log to OUT/STAGE/tensorboard"] = False
+    tensorboard: Annotated[bool, "also log to OUT/STAGE/tensorboard"] = True
+    log_every: Annotated[int, "steps between the rows of OUT/STAGE/steps.jsonl", "> 0"] = 10
     stage: ClassVar[str]  # each stage declares these three
     epochs: int = 0
     batch_size: int = 0
 
 
-def stage_one(args: RunOptions, named: str | None) -> Checkpoint:
-    """The checkpoint that stage 2 starts from. `args` inherits its settings."""
-    folder = Path(args.out, "pretrain")
-    path = Path(named or folder / "best.safetensors")
-    is_own = path.resolve() == Path(args.out, "finetune/last.safetensors").resolve()  # which can stand in for it
+def open_parent(args: RunOptions, named: str | None = None, needs_stage_1: bool = False) -> Checkpoint | None:
+    """The checkpoint that a run starts from, if any: --init-from's, or stage 1's. `args` inherits its settings."""
+    if args.init_from:
+        (parent := Checkpoint.read(args.init_from)).inherit_settings(args, checkpoint.NETWORK)
+        parent.info.setdefault("ancestors", [checkpoint.checksum(parent.tensors, {})])  # the authors' has none
+        return parent
+    if not needs_stage_1:
+        return None
+    path = Path(named or args.best("pretrain"))
+    is_own = path.resolve() == (args.folder("finetune") / "last.safetensors").resolve()  # which can stand in for it
     parent = Checkpoint.read(path, "finetune" if is_own else "pretrain")
-    done, due = len(files.read_log(folder)), parent.settings["epochs"]
-    if not named and (folder / "log.jsonl").exists() and done < due:
+    done, due = len(files.read_log(path.parent)), parent.settings["epochs"]
+    if not named and 0 < done < due:
         advice = f"finish it, or start from its best so far with --checkpoint {path}"
         raise UserError(f"stage 1 has done {done} of its {due} epochs; {advice}.")
     parent.inherit_settings(args, (*checkpoint.NETWORK, *checkpoint.DATA, "seed", "skip_bad_clips"))
@@ -68,11 +75,9 @@ def digest(value: object) -> int:
 
 
 @contextmanager
-def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any = None, **parts: Any) -> Iterator["State"]:
-    """Hold the folder OUT/STAGE, and start from what is saved there. `data` is from data.py's open_training_data.
-
-    `parts` are saved and restored with the model: any optimisers, schedulers and scalers, each under its keyword.
-    """
+def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any, **parts: Any) -> Iterator["State"]:
+    """Hold the folder OUT/STAGE, and start from what is saved there. `data` is from data.py's open_training_data."""
+    # `parts` are saved and restored with the model: any optimisers, schedulers and scalers, each under its keyword.
     state, B, dtype = State(args, model, data, parent, parts), args.batch_size, ranks.autocast_type(args.precision)
     groups = [group for part in parts.values() if isinstance(part, Optimizer) for group in part.param_groups]
     if {weight for group in groups for weight in group["params"]} - set(model.parameters()):
@@ -85,7 +90,7 @@ def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any = None, 
         say(f"{args.stage}: global batch {B} = {ranks.SIZE} x {B // ranks.SIZE} ({ranks.device().type}, {dtype}).")
         say(f"Starting from {origin}, at step {state.step} of {(steps := state.steps_per_epoch * args.epochs)}.")
         state.bar = stack.enter_context(progress(None, args.stage, initial=state.step, total=steps, unit="step"))
-        if args.tensorboard and LEADER:
+        if args.tensorboard and LEADER and state.epoch < args.epochs:
             from torch.utils.tensorboard import SummaryWriter
 
             state.board = stack.enter_context(SummaryWriter(state.folder / "tensorboard", purge_step=state.step + 1))
@@ -110,7 +115,7 @@ class State:
 
     def __init__(self, args: RunOptions, model: MMSLT, data: tuple, parent: Checkpoint | None, parts: dict) -> None:
         self.args, self.model, self.parts, (train, dev, descriptions) = args, model, parts, data
-        self.folder, self.steps_per_epoch = Path(args.out, args.stage), len(train) // args.batch_size
+        self.folder, self.steps_per_epoch = args.folder(args.stage), len(train) // args.batch_size
         self.parent = parent.info if parent else {"ancestors": []}
         self.ancestors = self.parent["ancestors"][-1:]  # a checksum of each set of weights that led to these
         self.settings = {key: value for key, value in asdict(args).items() if key != "typed"}
@@ -127,6 +132,7 @@ class State:
         self.history: list[dict[str, Any]] = []  # the log: a row for each finished epoch
         self.sums: dict[str, Any] = {}  # of the losses, in this epoch
         self.rates: dict[str, float] = {}  # each optimiser's, in the latest step
+        self.recent: list[tuple[float, float]] = []  # each unlogged step's seconds, and those spent waiting for data
         self.saved_at = self.stepped_at = time.monotonic()
 
     @property
@@ -139,9 +145,10 @@ class State:
         if number and self.in_dev_pass:
             raise KeyboardInterrupt(number)
 
-    def record(self, losses: dict[str, Tensor]) -> None:
-        """Count a step. Saves if that is due. After a signal it saves, and raises KeyboardInterrupt."""
+    def record(self, losses: dict[str, Tensor], waited: float = 0.0) -> None:
+        """Count a step. Logs and saves if that is due. After a signal it saves, and raises KeyboardInterrupt."""
         now, self.step = time.monotonic(), self.step + 1
+        self.recent.append((now - self.stepped_at, waited))
         self.seconds, self.stepped_at = self.seconds + now - self.stepped_at, now
         for name, loss in losses.items():
             self.sums[name] = self.sums.get(name, 0.0) + loss.detach().float()
@@ -151,12 +158,13 @@ class State:
         # All ranks must act at the same step, so each acts if any has cause to.
         stopping, due = max(ranks.collect([(self.signal, now - self.saved_at >= 60 * self.args.save_minutes)]))
         ends_epoch = self.step % self.steps_per_epoch == 0
-        may_save = bool(due or stopping or ends_epoch)
-        if may_save or self.step % 20 == 0 or not torch.cuda.is_available():  # to read a loss is to wait for the GPU
-            each = ranks.collect([{name: float(total) for name, total in self.sums.items()}])
-            self.sums = {name: sum(sums.get(name, 0.0) for sums in each) / ranks.SIZE for name in each[0]}
+        may_save, logs = bool(due or stopping or ends_epoch), self.step == 1 or self.step % self.args.log_every == 0
+        if may_save or logs:  # to read a loss is to wait for the GPU
+            self.sums = ranks.mean(self.sums)
             self.check_finite(self.sums, checkpoint.trained(self.model) if may_save else {})
             self.bar.set_postfix(epoch=self.epoch + 1, refresh=False, **self.mean_losses())
+        if logs:
+            self.log_step(losses)
         self.bar.update()
         if due or stopping:
             self.save("last")
@@ -164,6 +172,20 @@ class State:
             raise KeyboardInterrupt(stopping)
         self.in_dev_pass = ends_epoch
         self.on_signal(self.signal)  # one that came in the meantime
+
+    def log_step(self, losses: dict[str, Tensor]) -> None:
+        seconds, waited = map(sum, zip(*self.recent, strict=True))
+        norm = get_total_norm([weight.grad for weight in self.model.parameters() if weight.grad is not None])
+        health = {"tau": self.model.log_tau.exp(), "grad_norm": norm, "data_wait": waited / seconds}
+        speed, self.recent = {"clips_per_second": len(self.recent) * self.args.batch_size / seconds}, []
+        self.log(ranks.mean(losses | health | speed) | self.rates)
+
+    def log(self, numbers: dict[str, float], **more: Any) -> None:
+        if LEADER:
+            with (self.folder / "steps.jsonl").open("a") as file:
+                print(json.dumps({"step": self.step, **numbers, **more}), file=file)
+        for name, value in numbers.items() if self.board else ():
+            self.board.add_scalar(name, value, self.step)
 
     def mean_losses(self) -> dict[str, float]:
         return {name: total / (self.step - self.epoch * self.steps_per_epoch) for name, total in self.sums.items()}
@@ -175,8 +197,8 @@ class State:
                 advice = f"go on from the last save with --precision fp32, or {advice}"
             raise UserError(f"{name} is not finite by step {self.step}; {advice}.")
 
-    def end_epoch(self, dev: dict[str, float], score: float) -> bool:
-        """Log the dev scores, and save. Returns whether this is the best epoch so far, by the highest score."""
+    def end_epoch(self, dev: dict[str, float], score: float, examples: Sequence[tuple[str, str]] = ()) -> bool:
+        """Log the dev scores and any (reference, translation), and save. Returns whether no score was higher so far."""
         self.check_finite(dev)
         self.in_dev_pass, scores = False, self.mean_losses() | dev
         row = {"epoch": self.epoch + 1, "step": self.step, **scores, **self.rates, "train_seconds": self.seconds}
@@ -185,17 +207,17 @@ class State:
         self.save("last", score)  # first, because the other two files can be made from it
         if is_best:
             self.save("best", score)
-        self.write_log()
+        self.write_log("log.jsonl", self.history)
+        self.log(dev, epoch=self.epoch, examples=examples)
         say(f"epoch {self.epoch}: " + ", ".join(f"{k} {v:.3f}" for k, v in scores.items()) + " (best)" * is_best)
-        if self.board:
-            for name, value in (scores | self.rates).items():
-                self.board.add_scalar(name, value, self.step)
+        for reference, translation in examples:
+            say(f"  reference:   {reference}\n  translation: {translation}")
         self.stepped_at = time.monotonic()
         return is_best
 
-    def write_log(self) -> None:
-        if LEADER and self.history:
-            files.write(self.folder / "log.jsonl", "".join(json.dumps(row) + "\n" for row in self.history))
+    def write_log(self, name: str, rows: list[dict]) -> None:
+        if LEADER and (rows or (self.folder / name).exists()):
+            files.write(self.folder / name, "".join(json.dumps(row) + "\n" for row in rows))
 
     def save(self, name: Literal["best", "last"], score: float | None = None) -> None:
         """`score` is that of these very weights, so there is none in the middle of an epoch."""
@@ -216,7 +238,8 @@ class State:
         if saved.info["identity"].get(PARENT) in self.parent["ancestors"]:
             self.identity[PARENT] = saved.info["identity"][PARENT]  # its own stage 1, which may have trained on
         if changed := differences(saved.info["identity"], self.identity):
-            advice = f"go on as it began with --checkpoint {path}, " * changed.startswith(PARENT) + AFRESH
+            way = "--init-from" if saved.settings.get("init_from") else "--checkpoint"
+            advice = f"go on as it began with {way} {path}, " * changed.startswith(PARENT) + AFRESH
             raise UserError(f"{self.folder} holds a run with other settings ({changed}); {advice}.")
         self.ancestors = list(dict.fromkeys(saved.info["ancestors"] + self.ancestors))
         return saved
@@ -236,9 +259,10 @@ class State:
             elif self.history and not best:
                 advice = "copy last.safetensors to that name, to choose only among the epochs from there on"
                 raise UserError(f"{self.folder} lacks its best.safetensors; put it back, or {advice}.")
-            self.write_log()
+            self.write_log("log.jsonl", self.history)
         elif best and self.epoch == self.args.epochs:  # a finished run needs no `last`
             self.step = self.history[-1]["step"]
         elif best or self.history:
             raise UserError(f"{self.folder} lacks the last.safetensors to go on from; put it back, {AFRESH}.")
+        self.write_log("steps.jsonl", [x for x in files.read_log(self.folder, "steps.jsonl") if x["step"] <= self.step])
         self.stepped_at = time.monotonic()

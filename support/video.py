@@ -19,7 +19,7 @@ import kornia_rs
 import numpy as np
 from PIL import Image, ImageOps
 from support.cli import UserError, first_line
-from support.files import Cache
+from support.files import cached
 
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 VIDEOS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".gif", ".3gp", ".mpg", ".mpeg", ".mts", ".wmv", ".flv")
@@ -43,18 +43,18 @@ class Clip:
     stamp: int = 0  # see `content_stamp`
     problem: str = ""
 
-    def checked(self, cache: Cache | None = None, decode: bool = False) -> "Clip":
+    def checked(self, cache: dict | None = None, decode: bool = False) -> "Clip":
         """Find its frames, or else its problem. Damage inside a file shows only if they are decoded."""
         try:
             if not len(self.times):
-                self.open(Cache() if cache is None else cache)
+                self.open(cache)
             for _ in read_frames(self) if decode else ():
                 pass
         except (UserError, OSError) as error:
             self.frames, self.problem = 0, f"{self.where}: {first_line(error)}".removeprefix(": ")
         return self
 
-    def open(self, cache: Cache) -> None:
+    def open(self, cache: dict | None = None) -> None:
         start, end = self.span or (-math.inf, math.inf)
         if self.pixels is not None or self.path.is_dir():
             if self.span and not self.fps:
@@ -63,7 +63,7 @@ class Clip:
         elif not self.path.is_file():
             raise UserError(f"{self.path} is missing.")
         else:
-            times = np.frombuffer(cache.answer([self.path], self.span, lambda: timestamps(self).tobytes()))
+            times = np.frombuffer(cached(cache, [self.path], self.span, lambda: timestamps(self).tobytes()))
             gaps = np.diff(times)
             self.fps = round(1 / gaps[gaps <= 1.5 * np.median(gaps)].mean(), 3) if gaps.all() and len(gaps) else None
         first, last = np.searchsorted(times, [start - ROUNDING, end - ROUNDING])
@@ -199,7 +199,7 @@ def upright(frame: Any) -> np.ndarray:
     return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
 
 
-def content_stamp(clip: Clip, cache: Cache) -> int:
+def content_stamp(clip: Clip, cache: dict) -> int:
     """A checksum of every byte of a clip's files, and of which part the clip is. Copying and renaming keep it."""
     folder = str(clip.path) if clip.path.is_dir() else ""
 
@@ -209,7 +209,7 @@ def content_stamp(clip: Clip, cache: Cache) -> int:
                 yield hashlib.file_digest(file, "sha256").digest()
 
     files = [f"{folder}/{name}" for name in sorted(frame_names(clip.path))] if folder else [str(clip.path)]
-    whole = cache.answer(files, "content", lambda: hashlib.sha256(b"".join(checksums())).digest())
+    whole = cached(cache, files, "content", lambda: hashlib.sha256(b"".join(checksums())).digest())
     part = (round(1000 * clip.times[0]) if clip.span else 0, clip.frames)
     return int.from_bytes(hashlib.sha256(whole + repr(part).encode()).digest()[:8], signed=True)
 

@@ -14,7 +14,6 @@ from support import standin
 from support.checkpoint import Checkpoint
 from support.datasets import DataOptions, Dataset
 from support.descriptions import Store
-from support.files import Cache
 from support.video import Clip
 
 SHARED = Path(os.environ.get("MMSLT_TEST_DATA", ROOT.parent / "shared"))
@@ -119,7 +118,7 @@ def edited(script, *edits):
 def open_clips(paths, **fields):
     clips = [Clip(str(path), Path(path), **fields) for path in paths]
     for clip in clips:
-        clip.open(Cache())
+        clip.open()
     return clips
 
 

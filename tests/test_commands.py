@@ -34,8 +34,8 @@ def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
     assert "No problems" in launch("data.py", "--data", inputs / "data").stderr
     whole = describe.describe
     monkeypatch.setattr(describe, "describe", lambda *args: islice(whole(*args), 1))
-    call(describe, *describe_flags(inputs, run))  # one rank does 16 of the 105 frames, and two ranks resume
-    assert "89 new descriptions" in launch("describe.py", *describe_flags(inputs, run), ranks=2).stderr
+    call(describe, *describe_flags(inputs, run))  # one rank does 32 of the 105 frames, and two ranks resume
+    assert "73 new descriptions" in launch("describe.py", *describe_flags(inputs, run), ranks=2).stderr
     with (
         connect(run / "descriptions/descriptions.sqlite") as a,
         connect(inputs / "descriptions/descriptions.sqlite") as b,

@@ -1,11 +1,14 @@
 import shutil
+import threading
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 from helpers import CPU, call, clips_of, describe_flags, refusal, store_of, texts_of
+from PIL import Image
 import describe
 from benchmarks import synthetic
+from demo import MLLM, draw
 from support import descriptions, files
 from support.cli import UserError
 from support.descriptions import Store
@@ -24,9 +27,81 @@ def test_batched_descriptions_equal_one_at_a_time_ones(inputs):
     assert isinstance(mllm.model, hf.LlavaOnevisionForConditionalGeneration)
     shapes = [(32, 32), (64, 64), (30, 70), (60, 20)]  # so that the prompts differ in length, and are padded
     jobs = [describe.Job(i, [synthetic.picture(np.random.default_rng(i), *shape)]) for i, shape in enumerate(shapes)]
-    together = mllm(jobs)
+    together = sorted(mllm(jobs))
     assert together == [mllm([job])[0] for job in jobs]
     assert len({text for _, text, _ in together}) == 4 and all(0 < len(text.split()) <= 8 for _, text, _ in together)
+
+
+def one_at_a_time(name, text, jobs, tokens):
+    """Plain greedy `generate` on an untouched model."""
+    processor, model = (
+        hf.AutoProcessor.from_pretrained(name),
+        hf.AutoModelForImageTextToText.from_pretrained(name, dtype="float32"),
+    )
+    processor.image_processor.do_image_splitting = False
+    for job in jobs:
+        inputs = processor(text=[text], images=[[Image.fromarray(job.frames[0])]], return_tensors="pt")
+        reply = model.generate(**inputs, do_sample=False, max_new_tokens=tokens)[0, inputs.input_ids.shape[1] :]
+        ended = torch.isin(reply, torch.tensor(model.generation_config.eos_token_id)).any()
+        yield job.id, processor.decode(reply, skip_special_tokens=True).strip(), not ended
+
+
+def described(name, prompt, pictures, tokens):
+    """The replies, which must be generate's, and the shape of the logits in each step."""
+    mllm, shapes = describe.MLLM(describe.Options(mllm=str(name), prompt=prompt, max_new_tokens=tokens), CPU), []
+    mllm.model.lm_head.register_forward_hook(lambda _, __, logits: shapes.append(logits.shape[:2]))
+    replies = sorted(mllm(jobs := [describe.Job(i, [picture]) for i, picture in enumerate(pictures)]))
+    assert replies == list(one_at_a_time(name, mllm.text, jobs, tokens))
+    assert {positions for _, positions in shapes} == {1}  # the prompt's logits are never computed
+    return replies, [rows for rows, _ in shapes]
+
+
+def test_a_reply_that_has_ended_leaves_the_batch(inputs, tmp_path):
+    folder = shutil.copytree(inputs / "mllm", tmp_path / "mllm")
+    hf.GenerationConfig(eos_token_id=list(range(1, 300, 12)), pad_token_id=0).save_pretrained(folder)
+    rng = np.random.default_rng(0)
+    replies, rows = described(
+        folder, "w1 w2", [synthetic.picture(rng, *rng.integers(20, 70, 2)) for _ in range(12)], 14
+    )
+    assert {cut for *_, cut in replies} == {True, False} and len(set(rows)) > 2
+    assert sum(rows) < sum(len(text.split()) + 4 for _, text, _ in replies)
+
+
+def test_smolvlm_says_in_a_batch_what_it_says_alone():
+    pictures = [np.array(draw("monday")), np.zeros((64, 48, 3), np.uint8)]
+    replies, rows = described(MLLM, "What is this? Answer briefly.", pictures, 16)
+    assert all(text for _, text, _ in replies) and (rows[0], rows[-1]) == (2, 1), (replies, rows)
+
+
+def test_the_next_batch_is_prepared_while_the_mllm_works(inputs, tmp_path, monkeypatch):
+    prepared, ahead, preprocess, answer = threading.Semaphore(0), [], describe.MLLM.preprocess, describe.MLLM.__call__
+    monkeypatch.setattr(describe.MLLM, "preprocess", lambda *args: prepared.release() or preprocess(*args))
+
+    def working(mllm, jobs):
+        if not ahead:  # the first batch waits for its own preparation, and for the second's
+            ahead.append(prepared.acquire(timeout=20) and prepared.acquire(timeout=20))
+        return answer(mllm, jobs)
+
+    monkeypatch.setattr(describe.MLLM, "__call__", working)
+    call(describe, *describe_flags(inputs, tmp_path), "--batch-size", 60)
+    assert ahead == [True] and not prepared.acquire(blocking=False)  # and neither is prepared twice
+
+
+def test_a_large_frame_shrinks_to_the_towers_size_unless_the_store_has_another(inputs, tmp_path, monkeypatch):
+    def shapes(out, *flags):
+        call(describe, *describe_flags(inputs, tmp_path / out), "--data", tmp_path, *flags)
+        return [texts_of(tmp_path / out, clip)[0] for clip in clips_of(tmp_path)]
+
+    monkeypatch.setattr(
+        describe.MLLM, "__call__", lambda _, jobs: [(x.id, str(x.frames[0].shape), False) for x in jobs]
+    )
+    for n, shape in enumerate([(72, 128), (20, 30), (90, 45)]):
+        synthetic.write_clip(tmp_path / str(n), 1, *shape, "png", n)
+    synthetic.write_table(tmp_path / "train.csv", [("0", "a"), ("1", "b")])
+    assert shapes("new") == ["(18, 32, 3)", "(20, 30, 3)"] and shapes("old", "--frame-size", 0)[0] == "(72, 128, 3)"
+    synthetic.write_table(tmp_path / "train.csv", [("2", "c")])
+    assert shapes("new") + shapes("old") == ["(32, 16, 3)", "(90, 45, 3)"]
+    assert describe.default_frame_size(describe.Options(out=str(tmp_path / "other")), "PHOENIX14T") == 0
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ import shlex
 from helpers import ROOT
 from support.cli import parse
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("course/*.md"))]
 SCRIPTS = "data|demo|describe|pretrain|finetune|evaluate|translate"
 
 
@@ -32,7 +32,7 @@ def test_cited_names_exist():
 
 
 def test_links_lead_somewhere():
-    links = everywhere(r"\]\(([\w./]+)(?:#[\w-]+)?\)")
+    links = everywhere(r"\]\(([\w./-]+)(?:#[\w-]+)?\)")
     assert links and not [(page.name, target) for page, target in links if not (page.parent / target).exists()]
 
 

@@ -154,7 +154,7 @@ def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
         torch.nn.functional.batch_norm,
     )
     torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
-    encoder.plan = lambda N: ["convolutions", "all", "all"]
+    encoder.plan = lambda N: ["none", "convolutions", "all"]
 
     def watched(x, running_mean, running_var, weight, bias, training, momentum, eps):
         calls.append((x.dtype, getattr(running_mean, "dtype", None), getattr(running_var, "dtype", None), momentum))
@@ -164,8 +164,7 @@ def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
     with torch.autocast("cpu", torch.bfloat16):
         V = encoder(frames(6))
     V.sum().backward()
-    momenta = [0.0] * 20 + [0.0] * 20 + [0.1] * 20 + [0.0] * 20  # 20 layers in three chunks, and the first again
-    assert calls == [(torch.bfloat16, torch.float32, torch.float32, momentum) for momentum in momenta]
+    assert calls == [(torch.bfloat16, torch.float32, torch.float32, 0.1)] * 100  # 20 layers, 3 chunks, and 2 again
     assert (encoder.backbone.bn1.num_batches_tracked, encoder.backbone.bn1.momentum) == (1, 0.1)
 
 

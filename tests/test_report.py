@@ -32,7 +32,7 @@ def test_the_page_is_complete_self_contained_and_escaped(inputs, trained, out):
     assert (out / "eval/test.ref.txt").read_text("utf-8").startswith(f"test0\t{hostile}\n")  # not decoded token ids
     assert "<script" not in page and "<img onerror" not in page and html.escape(hostile) in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="(.*?)"', page))
-    assert page.count("<polyline") == 5 and page.count("<td ") == 3 * 3 + 2 * 2
+    assert page.count("<polyline") == 8 and page.count("<td ") == 3 * 3
     assert texts_of(out, clips_of(inputs / "data", "test")[0])[0] in page
     assert all(part in page for part in ["Best", "Typical", "Worst", "augmentation", f"{found['rouge_l']:.2f}"])
 
@@ -41,7 +41,7 @@ def test_a_damaged_stage_1_costs_only_its_curves(trained, out):
     shutil.copytree(trained, out, dirs_exist_ok=True)
     (out / "pretrain/last.safetensors").write_text("damaged")
     call(evaluate, "--out", out, "--max-new-tokens", 4)
-    assert (out / "eval/test.html").read_text("utf-8").count("<polyline") == 3
+    assert (out / "eval/test.html").read_text("utf-8").count("<polyline") == 4
 
 
 def test_the_page_stays_small_for_1000_clips(trained, out):

@@ -21,11 +21,11 @@ def interrupt(monkeypatch, step, action):
     """Call `action(state)` once, when that step has changed the weights."""
     record, fired = State.record, []
 
-    def then(state, losses):
+    def then(state, *args):
         if state.step + 1 == step and not fired:
             fired.append(step)
             action(state)
-        record(state, losses)
+        record(state, *args)
 
     monkeypatch.setattr(State, "record", then)
 

@@ -146,7 +146,7 @@ def test_mixed_precision_gives_nearly_the_same_loss(inputs, out, precision):
 
 def test_the_best_epoch_is_chosen_on_dev(inputs, out, monkeypatch):
     losses = iter([3.0, 1.0, 2.0])
-    monkeypatch.setattr(pretrain, "dev_loss", lambda *_: (next(losses), {}))
+    monkeypatch.setattr(pretrain, "dev_scores", lambda *_: ({"dev_loss": next(losses)}, {}))
     call(pretrain, *pretrain_flags(inputs, out), "--epochs", 3, "--no-mapper", "--no-video")
     assert saved(out, "pretrain").info["epoch"] == 2
     bleus = iter([5.0, 9.0, 1.0])

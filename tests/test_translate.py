@@ -129,7 +129,6 @@ def test_padding_changes_no_translation(inputs, network):
     clips = open_clips([inputs / f"data/train{n}" for n in range(len(LENGTHS["train"]))])
     together, alone = (Translator(model, tokenizer, 10, batch_size=n).translate_clips(clips) for n in (32, 1))
     assert [t.ids for t in together] == [t.ids for t in alone] == baseline.translate(model, tokenizer, clips, 10, False)
-    torch.testing.assert_close([t.M for t in together], [t.M for t in alone], atol=1e-4, rtol=1e-4)
 
 
 def test_clips_come_back_in_the_order_given(inputs, trained, tmp_path, monkeypatch, capsys):

@@ -159,7 +159,7 @@ def test_training_thins_descriptions_with_their_frames_and_translation_does_not(
         def features(self, clip):
             return np.arange(clip.frames, dtype=np.float32)[:, None]
 
-    monkeypatch.setattr(data, "MAX_FRAMES", 5)
+    monkeypatch.setattr(data.language, "MAX_FRAMES", 5)
     for t in range(21):
         Image.new("L", (8, 8), t).save(tmp_path / f"{t}.png")
     loader, clips = data.Loader(Config(image_size=32), Numbered()), open_clips([tmp_path])

@@ -122,7 +122,7 @@ def test_one_week(inputs, tmp_path, capsys):
 
 def test_stage_2_resumes_when_its_stage_1_has_trained_on_and_refuses_another(inputs, out, monkeypatch):
     losses = iter([2.0, 1.0, 1.0])
-    monkeypatch.setattr(pretrain, "dev_loss", lambda *_: (next(losses), {}))
+    monkeypatch.setattr(pretrain, "dev_scores", lambda *_: ({"dev_loss": next(losses)}, {}))
     first = [*pretrain_flags(inputs, out), *SMALL, "--epochs", 2]
     second = [*finetune_flags(out), "--checkpoint", out / "pretrain/best.safetensors"]
     stopped(pretrain, first, step=3)
@@ -134,7 +134,7 @@ def test_stage_2_resumes_when_its_stage_1_has_trained_on_and_refuses_another(inp
     (out / "pretrain").rename(out / "own")
     with monkeypatch.context() as patch:  # the same settings, and other weights
         patch.setattr(pretrain, "cosine", lambda *_: 0.1)
-        patch.setattr(pretrain, "dev_loss", lambda *_: (1.0, {}))
+        patch.setattr(pretrain, "dev_scores", lambda *_: ({"dev_loss": 1.0}, {}))
         call(pretrain, *first)
     before = contents(out / "finetune")
     assert "stage 1's weights" in refusal(finetune, *second) and contents(out / "finetune") == before
@@ -217,7 +217,7 @@ def test_the_same_result_is_kept_once_and_can_be_compared_with(trained, out, cap
 @pytest.mark.parametrize("losses, recovers", [([2.0, 1.0], True), ([1.0, 2.0], False)])
 def test_without_its_best_checkpoint(inputs, out, monkeypatch, losses, recovers):
     coming = iter(losses)
-    monkeypatch.setattr(pretrain, "dev_loss", lambda *_: (next(coming), {}))
+    monkeypatch.setattr(pretrain, "dev_scores", lambda *_: ({"dev_loss": next(coming)}, {}))
     call(pretrain, *(flags := [*pretrain_flags(inputs, out), *SMALL, "--epochs", 2]))
     best, folder = saved(out, "pretrain"), out / "pretrain"
     best.path.unlink()

@@ -152,7 +152,7 @@ def test_clipping_a_warm_up_and_a_second_optimiser_take_only_the_script(inputs, 
 def test_a_checkpoint_holds_whatever_was_trained(inputs, out, part):
     unfreeze = {"model.psi_enc.layer_norm": pretrain, "model.lm.lm_head": finetune}[part]
     scripts = {pretrain: pretrain, finetune: finetune}
-    scripts[unfreeze] = edited(unfreeze, ("    fit_to_device(", f"    {part}.requires_grad_()\n    fit_to_device("))
+    scripts[unfreeze] = edited(unfreeze, ("    memory.fit", f"    {part}.requires_grad_()\n    memory.fit"))
     call(scripts[pretrain], *pretrain_flags(inputs, out))
     call(scripts[finetune], *finetune_flags(out))
     lm = hf.AutoModelForSeq2SeqLM.from_pretrained(inputs / "lm")
@@ -204,4 +204,5 @@ def test_imports_run_one_way_and_the_source_stays_small():
         imported |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
         assert imported & scripts <= {"model"}, file.name
     assert len(modules) <= 20
-    assert sum(len(file.read_text("utf-8").splitlines()) for file in [*modules, *ROOT.glob("*.py")]) < 4000
+    source = [*modules, *ROOT.glob("*.py"), *ROOT.glob("package/*/*.py"), *ROOT.glob("course/*.py")]
+    assert sum(len(file.read_text("utf-8").splitlines()) for file in source) < 4000

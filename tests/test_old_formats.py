@@ -1,4 +1,4 @@
-"""Checkpoint format 1 and description format 1, as written by the release that had them, taken from git."""
+"""Checkpoints and descriptions as each earlier release wrote them. Its source is taken from git."""
 
 import io
 import json
@@ -20,22 +20,29 @@ from benchmarks import synthetic
 from support import video
 from support.files import read_log
 
-RELEASE = "caa5d6f"
+RELEASES = {1: "caa5d6f", 2: "f37e884"}  # by the format that they write
 WRITE = """
 import json, shutil, signal, sys
 import av, describe, evaluate, finetune, pretrain
-from support.run import Run
+try:
+    from support.run import Run
+    method = "update"
+except ImportError:
+    from support.state import State as Run
+    method = "record"
 
 describing, first, second, out = json.loads(sys.argv[1])
-av_open, update = av.open, Run.update
-av.open = lambda *args, metadata_errors, **options: av_open(*args, **options)  # PyAV 19 has no such option
+av_open, update = av.open, getattr(Run, method)
+av.open = lambda *args, metadata_errors=None, **options: av_open(*args, **options)  # PyAV 19 has no such option
 
 def stop_after_step_3(run, *args, **options):
+    if method == "record" and run.step == 2:
+        signal.raise_signal(signal.SIGTERM)
     update(run, *args, **options)
-    if run.step == 3:
+    if method == "update" and run.step == 3:
         signal.raise_signal(signal.SIGTERM)
 
-Run.update = stop_after_step_3
+setattr(Run, method, stop_after_step_3)
 describe.main(describing)
 for stage, flags in ((pretrain, first), (finetune, second)):
     try:
@@ -56,12 +63,12 @@ def flags(inputs, old, out):
     }
 
 
-@pytest.fixture(scope="module")
-def old(inputs, tmp_path_factory):
+@pytest.fixture(scope="module", params=RELEASES)
+def old(inputs, tmp_path_factory, request):
     """A finished run of the release, and in half/ each stage as it was after three of its four steps."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", RELEASES[request.param]], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this copy of the project lacks the commit {RELEASE}")
+        pytest.skip(f"this copy of the project lacks the commit {RELEASES[request.param]}")
     folder = tmp_path_factory.mktemp("old")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
         source.extractall(folder / "source", filter="data")
@@ -72,7 +79,7 @@ def old(inputs, tmp_path_factory):
     words = json.dumps([*([str(x) for x in each] for each in flags(inputs, folder, folder).values()), str(folder)])
     done = subprocess.run([sys.executable, "-c", WRITE, words], cwd=folder / "source", capture_output=True, text=True)
     assert not done.returncode, done.stderr
-    assert saved(folder, "finetune").info["format"] == 1
+    assert saved(folder, "finetune").info["format"] == request.param
     yield folder
     shutil.rmtree(folder)
 
