@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from model import Config
-from support import checkpoint, language, memory, ranks, state
+from support import checkpoint, language, ranks, state
 from support.cli import LEADER, UserError, command, progress, say
 from support.datasets import DataOptions, Dataset, repeats
 from support.descriptions import Descriptions, open_descriptions
@@ -76,7 +76,8 @@ def affine(source: Pair, angle: float, shift: np.ndarray, corner: np.ndarray, si
 
 def warp(frames: Tensor, theta: np.ndarray, size: int) -> Tensor:
     """Apply each frame's `affine`, filling with black: uint8 (N, 3, 256, 256) and (N, 2, 3) -> (N, 3, S, S)."""
-    at_once = math.ceil((memory.device_bytes() / 16 if frames.is_cuda else 1e8) / (12 * frames[0].numel()))  # floats
+    room = torch.cuda.get_device_properties().total_memory / 16 if frames.is_cuda else 1e8
+    at_once = math.ceil(room / (12 * frames[0].numel()))  # in float32; on an 80 GB card, the paper's whole batch
     warped, thetas = [], torch.from_numpy(theta).float().to(frames.device, non_blocking=True)
     for x, matrices in zip(frames.split(at_once), thetas.split(at_once), strict=True):
         grid = F.affine_grid(matrices, [len(x), 3, size, size], align_corners=False)

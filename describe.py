@@ -10,7 +10,7 @@ import hashlib
 import re
 import tomllib
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -170,10 +170,8 @@ def describe(jobs: Iterator[Job], args: Options, device: torch.device) -> Iterat
     with ThreadPoolExecutor(1) as thread:
         while mine is not None:
             coming = thread.submit(fetch)  # the next batch is decoded and preprocessed while the MLLM works
-            replies = answer(mine) if mine else []
-            wait([coming])  # one thread at a time may use the store, or talk to the other ranks
-            yield ranks.collect(replies)
-            mine = coming.result()
+            replies, mine = answer(mine) if mine else [], coming.result()
+            yield ranks.collect(replies)  # only now, as one thread at a time may use the store or talk to other ranks
 
 
 def default_frame_size(args: Options, layout: str) -> Any:

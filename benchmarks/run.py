@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
@@ -36,7 +36,7 @@ EPOCHS = {"pretrain": 80, "finetune": 200}
 @dataclass
 class Options(Flags):
     only: Annotated[str | None, "the rows to run, separated by commas"] = None
-    rounds: Annotated[Literal["1", "2", "4"], "how often the two sides take turns"] = "2"
+    rounds: Annotated[int, "how often the two sides take turns", "> 0"] = 2
     seed: Annotated[int, "decides the lengths of the clips", ">= 0"] = 0
     json: Annotated[bool, "print the results as JSON"] = False
     tiny: Annotated[bool, "toy sizes, to check that the benchmark runs; its figures mean nothing"] = False
@@ -47,7 +47,7 @@ def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
     rng, many = np.random.default_rng(seed), 12 if GPU and not tiny else 1
 
     def draw(count: int, part: int = 1) -> list[int]:
-        """In groups of four, so that each of the baseline's shares is a fair sample too."""
+        """In groups of four, so that each of the baseline's halves is a fair sample too."""
         drawn = [T for _ in range(count // 4) for T in synthetic.lengths(4, rng)]
         return [T // (32 if tiny else part) + 1 if tiny or part > 1 else T for T in drawn]
 
@@ -118,8 +118,8 @@ def rows_for(folder: Path, key: str, lengths: list[int], rates: dict[str, float]
     if key == "busy" or key.endswith("16gb"):
         found = measure(folder, key, "ours")
         return {key: found | {"ours": found["frames"] / found["seconds"]}}
-    # The sides take turns, and the first alternates. To save time, a slow baseline does a share of the clips in each.
-    ours, theirs, shares = [], [], rounds if key in ("pretrain", "finetune", "evaluate", "describe") else 1
+    # The sides take turns, and the first alternates. To save time, a slow baseline does half of the clips in each.
+    ours, theirs, shares = [], [], 2 if key in ("pretrain", "finetune", "evaluate", "describe") else 1
     for n in range(rounds):
         for side in ("baseline", "ours") if n % 2 == 0 else ("ours", "baseline"):
             if side == "ours":
@@ -129,7 +129,8 @@ def rows_for(folder: Path, key: str, lengths: list[int], rates: dict[str, float]
     found = compare(ours, theirs) | {"seconds": sum(lengths) / compare(ours, theirs)["ours"]}
     found |= {"peak_gb": max(x["peak_gb"] for x in ours), "baseline_peak_gb": max(x["peak_gb"] for x in theirs)}
     if key == "evaluate":
-        found["same_tokens"] = ours[0]["tokens"] == [ids for x in theirs for ids in x["tokens"]]
+        tokens = [ids for x in theirs[:shares] for ids in x["tokens"]]
+        found["same_tokens"] = ours[0]["tokens"][: len(tokens)] == tokens
     if work := ours[0].get("flops") or flops(key, lengths):
         mixed = key in EPOCHS or (key == "describe" and GPU)
         found["floor_share"] = work / rates["mixed" if mixed else "float32"] / found["seconds"]
@@ -205,7 +206,7 @@ def main(args: Options) -> None:
             lengths, *frames = work[key]
             dev = [2, 3] if args.tiny or key not in EPOCHS else synthetic.lengths(32 if GPU else 2, rng)
             synthetic.write_dataset(folder / key, {"train": lengths, "dev": dev}, *frames)
-            rows |= (found := rows_for(folder, key, lengths, rates, int(args.rounds)))
+            rows |= (found := rows_for(folder, key, lengths, rates, args.rounds))
             say(json.dumps(found))
     summary = {"machine": machine, "hours": projected_hours(rows)} | rows
     print(json.dumps(summary) if args.json else f"{machine}\n\n{table(rows, device)}")

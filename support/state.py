@@ -6,6 +6,7 @@ whole state, and a resumed run repeats an uninterrupted one exactly.
 
 import json
 import math
+import re
 import signal
 import time
 import zlib
@@ -53,14 +54,14 @@ class RunOptions(Config, datasets.DataOptions):
 
 def open_parent(args: RunOptions, named: str | None = None, needs_stage_1: bool = False) -> Checkpoint | None:
     """The checkpoint that a run starts from, if any: --init-from's, or stage 1's. `args` inherits its settings."""
+    path = Path(args.init_from or named or args.best("pretrain"))
+    is_own = path.resolve() == (args.folder(args.stage) / "last.safetensors").resolve()  # which can stand in for it
     if args.init_from:
-        (parent := Checkpoint.read(args.init_from)).inherit_settings(args, checkpoint.NETWORK)
-        parent.info.setdefault("ancestors", [checkpoint.checksum(parent.tensors, {})])  # the authors' has none
+        (parent := Checkpoint.read(path)).inherit_settings(args, checkpoint.NETWORK)
+        parent.info |= {} if is_own else {"ancestors": [checkpoint.checksum(parent.tensors, {})]}  # these alone
         return parent
     if not needs_stage_1:
         return None
-    path = Path(named or args.best("pretrain"))
-    is_own = path.resolve() == (args.folder("finetune") / "last.safetensors").resolve()  # which can stand in for it
     parent = Checkpoint.read(path, "finetune" if is_own else "pretrain")
     done, due = len(files.read_log(path.parent)), parent.settings["epochs"]
     if not named and 0 < done < due:
@@ -238,8 +239,9 @@ class State:
         if saved.info["identity"].get(PARENT) in self.parent["ancestors"]:
             self.identity[PARENT] = saved.info["identity"][PARENT]  # its own stage 1, which may have trained on
         if changed := differences(saved.info["identity"], self.identity):
-            way = "--init-from" if saved.settings.get("init_from") else "--checkpoint"
-            advice = f"go on as it began with {way} {path}, " * changed.startswith(PARENT) + AFRESH
+            way = "--init-from" if self.args.init_from or saved.settings.get("init_from") else "--checkpoint"
+            advice = f"go on as it began with {way} {path}, " * bool(re.match(rf"{PARENT} was \d", changed)) + AFRESH
+            changed = changed.replace(PARENT, way) if way == "--init-from" else changed
             raise UserError(f"{self.folder} holds a run with other settings ({changed}); {advice}.")
         self.ancestors = list(dict.fromkeys(saved.info["ancestors"] + self.ancestors))
         return saved
