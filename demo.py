@@ -1,9 +1,9 @@
-"""The whole method on a drawn signer, in a few minutes on a laptop. It needs no data set and no GPU.
+"""The whole method on drawn signers, in a few minutes on a laptop. It needs no data set and no GPU.
 
     python demo.py
 
 It runs the same commands as a real experiment, with smaller models and frames, and prints each one.
-The signer's made-up language has 14 signs. It signs DAY PLACE WEATHER STRENGTH, and the sentence runs the other way:
+Their made-up language has 14 signs. They sign DAY PLACE WEATHER STRENGTH, and the sentence runs the other way:
 "heavy rain reaches the north on monday".
 """
 
@@ -57,10 +57,8 @@ def draw(sign: str, signer: str = SIGNERS[0], size: int = 192) -> Image.Image:
         pen.circle((4 * x, 4 * y), 4 * radius, colour)
 
     pen.rounded_rectangle((152, 172, 248, 420), 24, shirt)
-    disc(50, 28, 11.5, "#4a3020")
-    disc(50, 31, 10.5, skin)
-    disc(46, 29, 1.3, "black")
-    disc(54, 29, 1.3, "black")
+    for part in ((50, 28, 11.5, "#4a3020"), (50, 31, 10.5, skin), (46, 29, 1.3, "black"), (54, 29, 1.3, "black")):
+        disc(*part)  # hair, face and eyes
     line([(46, 35), (50, 37), (54, 35)], "#903030", 1)
     *arms, hands = SIGNS[sign].split()
     for side, arm in zip((1, -1), arms, strict=True):
@@ -110,7 +108,7 @@ def run(name: str, stage: Callable, *flags: str) -> None:
 @command
 def main(args: Options) -> None:
     out, data, lm = Path(args.out), Path(args.out, "data"), Path(args.out, "lm")
-    say("The signer is synthetic: a drawing that performs a made-up language of 14 signs, and no real sign language.")
+    say("The signers are synthetic: drawings that perform a made-up language of 14 signs, and no real sign language.")
     say("The first run downloads about 1.0 GB: SmolVLM-256M (the MLLM), BERT and ResNet18.")
     if not (data / "test.csv").exists():
         write_dataset(data, args.seed)
@@ -134,7 +132,7 @@ def main(args: Options) -> None:
     print(f"\n{'':16}" + "".join(f"{name:>9}" for name in METRICS.values()))
     for label, hypotheses in {"test clips": translations, "videos shuffled": shuffled}.items():
         print(f"{label:16}" + "".join(f"{value:9.1f}" for value in score(hypotheses, references).values()))
-    print("The second row is what the sentence pattern earns without the right video. The signer is synthetic.")
+    print("The second row is what the sentence pattern earns without the right video. The signers are synthetic.")
     print(f"\nOpen {out / 'eval/test.html'} in a browser, then try:")
     print(f"  {typed('translate', [str(data / 'test/000'), *here])}")
 

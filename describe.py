@@ -79,11 +79,10 @@ class MLLM:
         tokenizer = self.processor.tokenizer
         tokenizer.padding_side = "left"  # so that every reply starts at the same position
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token  # Pixtral has none
+        self.text = f"USER: <{self.kind}>\n{args.prompt} ASSISTANT:"  # for Video-LLaVA, which has no template
         if self.processor.chat_template:
             message = {"role": "user", "content": [{"type": self.kind}, {"type": "text", "text": args.prompt}]}
             self.text = self.processor.apply_chat_template([message], add_generation_prompt=True)
-        else:  # Video-LLaVA
-            self.text = f"USER: <{self.kind}>\n{args.prompt} ASSISTANT:"
 
     def preprocess(self, *jobs: Job) -> Any:
         if self.kind == "image":

@@ -152,13 +152,9 @@ def results(hypotheses: list[str], references: list[str], other: list[str] | Non
     counts = sentence_counts(prepare(hypotheses), prepare(references), bleu)
     unit = "characters" if by_character(references) else "words"
     stop = '" ." appended' if args.period else "text as annotated"
-    found: dict[str, Any] = metrics(counts.sum(0)) | {
-        "intervals": intervals(resampled(counts)),
-        "sentences": len(references),
-        "lang": args.lang,
-        "signature": str(bleu.get_signature()),
-        "convention": f"{stop}, NFKC, by {unit}; ROUGE-L is the mean F-measure with beta {BETA}",
-    }
+    found: dict[str, Any] = metrics(counts.sum(0)) | {"intervals": intervals(resampled(counts))}
+    found |= {"sentences": len(references), "lang": args.lang, "signature": str(bleu.get_signature())}
+    found["convention"] = f"{stop}, NFKC, by {unit}; ROUGE-L is the mean F-measure with beta {BETA}"
     if other is not None:
         found["comparison"] = compare(counts, sentence_counts(prepare(other), prepare(references), bleu))
     return found

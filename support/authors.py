@@ -1,8 +1,6 @@
 """The files that the paper's authors released: best_checkpoint.pth and the *_SLdescriptions.* files."""
 
-import argparse
-import functools
-import re
+import argparse, functools, re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any

@@ -1,10 +1,6 @@
 """Checkpoints: what was trained, and the settings to rebuild the rest, in one safetensors file."""
 
-import json
-import os
-import re
-import zlib
-from dataclasses import dataclass, fields
+import dataclasses, json, os, re, zlib
 from pathlib import Path
 from typing import Any
 import torch
@@ -19,7 +15,7 @@ from support.cli import Flags, UserError, flag, say
 FORMAT = 2
 PATHS = ("lm", "data", "frames", "descriptions_from")  # settings that may name a folder
 DATA = ("data", "frames", "columns", "fps", "lang", "descriptions_from", "limit")
-NETWORK = tuple(field.name for field in fields(Config))
+NETWORK = tuple(field.name for field in dataclasses.fields(Config))
 
 
 def build(settings: dict[str, Any], device: torch.device, fresh: bool) -> tuple[MMSLT, language.Tokenizer]:
@@ -91,11 +87,12 @@ def read_ours(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return tensors, info
 
 
-@dataclass
+@dataclasses.dataclass
 class Checkpoint:
     path: Path
     tensors: dict[str, Tensor]
     info: dict[str, Any]
+    settings: dict[str, Any]  # the flags of the run that wrote it
 
     @classmethod
     def read(cls, path: str | Path, stage: str | None = None) -> "Checkpoint":
@@ -104,14 +101,10 @@ class Checkpoint:
             advice = f"run {stage}.py, or name one with --checkpoint" if stage else "check --init-from"
             raise UserError(f"there is no checkpoint file {path}; {advice}.")
         with path.open("rb") as file:
-            found = cls(path, *(authors.read_checkpoint if file.read(4) == b"PK\3\4" else read_ours)(path))  # a zip
-        if stage not in (None, found.info["stage"]):
-            raise UserError(f"{path} is a checkpoint of {found.info['stage']}.py, and this needs one of {stage}.py.")
-        return found
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.info["settings"]
+            tensors, info = (authors.read_checkpoint if file.read(4) == b"PK\3\4" else read_ours)(path)  # a zip
+        if stage not in (None, info["stage"]):
+            raise UserError(f"{path} is a checkpoint of {info['stage']}.py, and this needs one of {stage}.py.")
+        return cls(path, tensors, info, info["settings"])
 
     def inherit_settings(self, args: Flags, names: tuple[str, ...]) -> None:
         """Give `args` these settings, except where the command line has its own, and say which it overrides."""

@@ -1,25 +1,14 @@
 """What every command shares: flags from a dataclass, messages, and errors as one sentence."""
 
-import argparse
-import io
-import math
-import operator
-import os
-import re
-import signal
-import sys
+import argparse, dataclasses, functools, io, math, operator, os, re, signal, sys, threading, weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, fields
-from functools import partial, wraps
-from threading import Event
 from typing import Annotated, Any, Literal, get_args, get_origin
-from weakref import WeakSet
 from tqdm import tqdm
 
 Workers = Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)", ">= 0"]
 LEADER = os.environ.get("RANK", "0") == "0"  # the one process that speaks and writes
-FINISHED = Event()  # set once a command has run to its end
-BARS: WeakSet[tqdm] = WeakSet()
+FINISHED = threading.Event()  # set once a command has run to its end
+BARS: weakref.WeakSet[tqdm] = weakref.WeakSet()
 BOUNDS = {">": (operator.gt, "more than"), ">=": (operator.ge, "at least"), "<": (operator.lt, "less than")}
 
 
@@ -27,20 +16,20 @@ class UserError(Exception):
     """A problem that the user can put right. It is shown as one sentence, without a traceback."""
 
 
-@dataclass
+@dataclasses.dataclass
 class Flags:
     """Subclasses declare a flag as `name: Annotated[type, "help"] = default`. Bounds such as "> 0" may follow."""
 
-    typed: set[str] = field(default_factory=set)  # the flags that were on the command line
+    typed: set[str] = dataclasses.field(default_factory=set)  # the flags that were on the command line
 
 
-@dataclass
+@dataclasses.dataclass
 class SearchOptions(Flags):
     max_new_tokens: Annotated[int, "the longest translation", "> 0"] = 150
     beams: Annotated[int, "of the search", "> 0"] = 8
 
 
-@dataclass
+@dataclasses.dataclass
 class TranslationOptions(SearchOptions):
     checkpoint: Annotated[str | None, "ours or the authors' (default: OUT/finetune/best.safetensors)"] = None
     lm: Annotated[str | None, "the language model, if it has moved or the checkpoint is the authors'"] = None
@@ -52,7 +41,7 @@ def parse(options: type[Flags], argv: Sequence[str] | None, doc: str | None) -> 
     parser = argparse.ArgumentParser(description=doc, argument_default=argparse.SUPPRESS, allow_abbrev=False)
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     words = list(sys.argv[1:] if argv is None else argv)
-    for option in fields(options):
+    for option in dataclasses.fields(options):
         if get_origin(option.type) is not Annotated:
             continue
         (kind, text, *bounds), name, default = get_args(option.type), option.name, option.default
@@ -68,7 +57,7 @@ def parse(options: type[Flags], argv: Sequence[str] | None, doc: str | None) -> 
             words = [f"\0{word}" if word.startswith("-") and os.path.exists(word) else word for word in words]
         else:
             kind = (get_args(kind) or [kind])[0]  # int, of int | None
-            parser.add_argument(flag(name), type=partial(convert, name, kind, bounds), help=text)
+            parser.add_argument(flag(name), type=functools.partial(convert, name, kind, bounds), help=text)
     values = vars(parser.parse_intermixed_args(words))
     return options(typed=set(values), **values)
 
@@ -125,7 +114,7 @@ def command(main: Callable[[Any], None]) -> Callable[..., None]:
     """Call main(args) with the flags that its annotation declares."""
     # What a user can cause becomes one sentence and a non-zero exit. A bug keeps its traceback.
 
-    @wraps(main)
+    @functools.wraps(main)
     def run(argv: Sequence[str] | None = None) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # sentences are UTF-8 whatever the locale
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")

@@ -1,16 +1,7 @@
 """Data sets as they are distributed: recognise the layout, list the clips, and say what is wrong with them."""
 
-import functools
-import gzip
-import io
-import math
-import os
-import pickle
-import re
-import tomllib
-import unicodedata
+import dataclasses, functools, gzip, io, math, os, pickle, re, tomllib, unicodedata
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any
@@ -26,7 +17,7 @@ FORMATS = tomllib.loads(Path(__file__).with_name("formats.toml").read_text("utf-
 LAYOUTS = {name: x | {"files": x["files"].replace("SPLIT", SPLIT)} for name, x in FORMATS["layouts"].items()}
 
 
-@dataclass
+@dataclasses.dataclass
 class DataOptions(Flags):
     data: Annotated[str, "the data set's folder, whose layout is recognised, or one table with a split column"] = "data"
     frames: Annotated[str | None, "the folder that holds the clips, if they are not under --data"] = None

@@ -8,10 +8,7 @@ Formats 1 and 2 have the same tables. The stamps of format 1 saw only part of a 
 frames' digests. In format 3 the setting frame_size may be "within N" as well as a number.
 """
 
-import hashlib
-import json
-import sqlite3
-import zlib
+import hashlib, json, sqlite3, zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,13 +1,7 @@
 """Files that survive a crash: whole writes, one writer at a time, and a cache of what was read."""
 
-import hashlib
-import json
-import os
-import re
-import sqlite3
-import time
+import contextlib, hashlib, json, os, re, sqlite3, time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 from support.cli import UserError
@@ -42,10 +36,10 @@ def read_text(path: Path) -> str:
         raise UserError(f"cannot read {path}: {error.strerror}.") from None
 
 
-@contextmanager
+@contextlib.contextmanager
 def connect(path: Path, timeout: float = 120) -> Iterator[sqlite3.Connection]:
     try:
-        with closing(sqlite3.connect(path, timeout=timeout, check_same_thread=False)) as db:
+        with contextlib.closing(sqlite3.connect(path, timeout=timeout, check_same_thread=False)) as db:
             yield db
     except sqlite3.Error as error:
         if "locked" in str(error):
@@ -53,7 +47,7 @@ def connect(path: Path, timeout: float = 120) -> Iterator[sqlite3.Connection]:
         raise UserError(f"cannot use {path}: {error}.") from None
 
 
-@contextmanager
+@contextlib.contextmanager
 def lock(folder: Path) -> Iterator[None]:
     """Hold a folder against other jobs. SQLite's lock ends with the process, and loader workers do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -77,7 +71,7 @@ def cached(cache: dict | None, paths: Sequence[Any], question: object, work: Cal
     return cache.get(key) or cache.setdefault(key, work())
 
 
-@contextmanager
+@contextlib.contextmanager
 def open_cache(folder: Path) -> Iterator[dict]:
     folder.mkdir(parents=True, exist_ok=True)
     with connect(folder / ".cache") as db:

@@ -1,8 +1,7 @@
 """Loading pre-trained models, from the Hugging Face hub or a folder, without running code that comes with them."""
 
-import logging
+import contextlib, logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 import torch
@@ -16,7 +15,7 @@ enable_progress_bars()  # downloads keep theirs
 logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
 
 
-@contextmanager
+@contextlib.contextmanager
 def loading(name: str) -> Iterator[None]:
     try:
         yield

@@ -5,8 +5,7 @@ because a clip's beams share the encoder's keys and values, and a finished clip 
 In the shapes, B counts the clips still searched, and K the beams.
 """
 
-import copy
-from itertools import chain, pairwise
+import copy, itertools
 from typing import Any
 import torch
 import torch.nn.functional as F
@@ -46,14 +45,14 @@ def replace_linears(module: nn.Module) -> None:
 @torch.no_grad()
 def for_inference(model: MMSLT) -> MMSLT:
     """A copy in eval mode with LoRA merged and BatchNorm folded. It shares the other weights, and changes none."""
-    shared: dict[int, Any] = {id(x): x for x in chain(model.parameters(), model.buffers())}
+    shared: dict[int, Any] = {id(x): x for x in itertools.chain(model.parameters(), model.buffers())}
     fast = copy.deepcopy(model, shared).eval()
     replace_linears(fast.lm)
     for layer in getattr(fast.psi_dec, "layers", []):
         layer.encoder_attn = SharedByBeams(layer.encoder_attn)
     for module in list(fast.psi_vis.modules()) if fast.psi_vis else []:
         if type(module) in (ResNet, BasicBlock, Bottleneck, nn.Sequential):  # these call their children in order
-            for (name, layer), (next_name, norm) in pairwise(list(module.named_children())):
+            for (name, layer), (next_name, norm) in itertools.pairwise(list(module.named_children())):
                 if type(layer) is nn.Conv2d and type(norm) in (nn.BatchNorm2d, nn.SyncBatchNorm):
                     setattr(module, name, fuse_conv_bn_eval(layer, norm))
                     setattr(module, next_name, nn.Identity())
@@ -101,7 +100,6 @@ def beam_search(model: MMSLT, M: Tensor, mask: Tensor, prefix: list[int], eos: i
         words = words.flatten(1)[rows, best]
         words = words if model.vocab is None else model.vocab[words]
         tokens = torch.cat([tokens.flatten(0, 1)[parents], words[..., None]], dim=2)
-
         for b, k in (words[:, :beams] == eos).nonzero().tolist():
             finished[clips[b]].append((scores[b, k].item() / length, tokens[b, k].tolist()))
         scores, best = scores.masked_fill(words == eos, -torch.inf).topk(min(beams, scores.shape[1]))
@@ -115,7 +113,6 @@ def beam_search(model: MMSLT, M: Tensor, mask: Tensor, prefix: list[int], eos: i
         if not clips:
             break
         own.reorder_cache(parents.flatten())
-
     for b, clip in enumerate(clips):  # out of room, so </s> is forced
         finished[clip].append((scores[b, 0].item() / most, [*tokens[b, 0].tolist(), eos]))
     return [max(sentences)[1] for sentences in finished]

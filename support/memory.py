@@ -1,9 +1,7 @@
 """Fitting the work to the device: to its memory, and to its number type."""
 
-import math
-import re
+import functools, math, re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 import psutil
@@ -73,7 +71,7 @@ def fit_to_device(model: MMSLT, args: Any, T: int, U: int = 0) -> None:
         free = USABLE * min(ranks.collect([device_bytes()])) - fixed - args.batch_size / ranks.SIZE * clip
         room, best = 0 if args.chunk_frames else free / frame, CHUNK[device.type] * (224 / args.image_size) ** 2
         chunk = args.chunk_frames or math.ceil(min(best, max(16, room / 2)))
-        plan = partial(plan_chunks, chunk=chunk, room=room, lean=lean / frame, on_gpu=device.type == "cuda")
+        plan = functools.partial(plan_chunks, chunk=chunk, room=room, lean=lean / frame, on_gpu=device.type == "cuda")
         psi_vis.plan = lambda N: plan(N) if psi_vis.training else ["all"] * math.ceil(N / chunk)
     for part in filter(None, (psi_vis and psi_vis.backbone, model.psi_enc, model.psi_dec) if args.compile else ()):
         part.compile(dynamic=True)  # in place, so the weights keep their names

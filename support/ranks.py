@@ -1,10 +1,6 @@
 """Ranks and devices. In a single process every function here does the obvious thing."""
 
-import atexit
-import ctypes
-import os
-import platform
-import zlib
+import atexit, ctypes, os, platform, zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -45,13 +41,9 @@ def start() -> torch.device:
     if SIZE > 1 and not dist.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, timeout=timedelta(hours=3))  # the others wait while the first opens the data
-        atexit.register(leave)
+        # After an error, NCCL would wait for the other ranks.
+        atexit.register(lambda: (FINISHED.is_set() or backend == "gloo") and dist.destroy_process_group())
     return device()
-
-
-def leave() -> None:
-    if FINISHED.is_set() or not torch.cuda.is_available():  # after an error, NCCL would wait for the other ranks
-        dist.destroy_process_group()
 
 
 def share(items: Sequence) -> Sequence:

@@ -1,12 +1,6 @@
 """The files of an evaluation, with one self-contained HTML page. Every text in it goes through Jinja's escaping."""
 
-import base64
-import difflib
-import functools
-import io
-import json
-import zlib
-from contextlib import suppress
+import base64, contextlib, difflib, functools, io, json, zlib
 from pathlib import Path
 from typing import Any
 import jinja2
@@ -45,7 +39,7 @@ def page(found: dict, metrics: dict, examples: list[dict], views: dict, args: An
     file = Path(found["checkpoint"]).absolute()
     run = file.parent.parent if file.parent.name == "finetune" else file  # a file holds no logs
     rerun = True  # whether the folder's stage 1, and so its curves, may be another than this checkpoint's
-    with suppress(UserError):
+    with contextlib.suppress(UserError):
         infos = [checkpoint.read_ours(path)[1] for path in run.glob("pretrain/????.safetensors")]
         rerun = bool(infos) and not any(found["stage_1"] in info["ancestors"] for info in infos)
     stored = run / "pretrain/similarity.json"

@@ -1,25 +1,16 @@
 """Files of sentences to score: a table, or a sentence a line, each perhaps after its clip's name and a tab or a bar."""
 
-import re
-import unicodedata
+import re, unicodedata
 from pathlib import Path
 from typing import NamedTuple
 from support import tables, video
 from support.cli import UserError
-from support.datasets import DataOptions, clip_name, column_choices, split_named, without_split
+from support.datasets import FORMATS, DataOptions, clip_name, column_choices, split_named, without_split
 from support.files import read_text
 
 EXTENSION = "(?i:" + "|".join(map(re.escape, video.VIDEOS)) + r")\b"
 LABEL = r"(?i:id|name|video|text|sentence|pred\w*|hyp\w*|ref\w*|translation|target|truth|output)"
-# What programs write around a sentence. On most lines of both files, it would count as matching words.
-NOT_WORDS = {
-    "markup": r"^<(?!unk>)[^>]*>|<(?!unk>)/?\w+>|\[[A-Z]+\]|\b[a-z]{2}_[A-Z]{2}\b",
-    "JSON": r"""^[\[{](\s*["'{\[].*)?$|^[\]}],?$|^".*",?$|^"[^"]*":""",
-    "a label": rf"^([\w-]+( [\w-]+)?|(\S+ ){{2,4}}{LABEL}) *(:(?!\d\d\b)|=|-?>)|^\[[^]]*\]",
-    "an id": rf"\S*{EXTENSION}|^\S*(_|\d[.):,;](?!\d)|\w-\w*\d|-->)\S*|\(\S*\d\S*\)$"  # a.mp4, a_1, 1., (a1)
-    r"|^(0\d|#\d|\d{4})\S*|^[A-Za-z]+\d+(?= \D*$)|^(?a:[\w-]+),(?=[^\s\d])",  # 01, clip1, and a CSV cell
-    "a further column": r"\S*\t\S*|^-?\d+\.\d+$",
-}
+NOT_WORDS = {key: x.replace("LABEL", LABEL).replace("EXTENSION", EXTENSION) for key, x in FORMATS["not_words"].items()}
 
 
 class Sentences(NamedTuple):

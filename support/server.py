@@ -1,16 +1,9 @@
 """Descriptions from an OpenAI-compatible server, with a fixed number of requests in flight."""
 
-import base64
-import io
-import json
-import os
-import re
-import time
+import base64, io, itertools, json, os, queue, re, time
 from collections.abc import Iterator
 from email.utils import mktime_tz, parsedate_tz
-from itertools import islice
 from multiprocessing.pool import ThreadPool
-from queue import SimpleQueue
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
@@ -29,9 +22,8 @@ def ask(job: Any, args: Any) -> tuple[int, str, bool]:
     content = [{"type": "image_url", "image_url": image}, {"type": "text", "text": args.prompt}]
     body = {"model": args.mllm, "max_tokens": args.max_new_tokens, "temperature": 0}
     body["messages"] = [{"role": "user", "content": content}]
-    url = args.server
-    if "/chat/completions" not in url:
-        url = re.sub(r"(/v1)?/*(?=\?|$)", "/v1/chat/completions", url, count=1)
+    route = "" if "/chat/completions" in args.server else "/v1/chat/completions"
+    url = re.sub(r"(/v1)?/*(?=\?|$)", route, args.server, count=1)
     request = Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     request.add_unredirected_header("Authorization", f"Bearer {os.environ.get('MMSLT_SERVER_KEY', 'none')}")
     wait = 0.0
@@ -62,14 +54,14 @@ def describe(jobs: Iterator, args: Any, in_flight: int) -> Iterator[list[tuple[i
     """Yield replies as they arrive, and send a new request for each, so that a slow one holds up no other."""
     if not args.server.startswith(("http://", "https://")):
         raise UserError("--server takes a URL such as http://127.0.0.1:8000/v1.")
-    done: SimpleQueue[Any] = SimpleQueue()
+    done: queue.SimpleQueue[Any] = queue.SimpleQueue()
     errors: list[Exception] = []
     waiting = answered = 0
     with ThreadPool(in_flight) as pool:  # its threads are daemons, so Ctrl-C need not wait for a stalled server
         while True:
             # A frame without a description stops no other, unless the server describes hardly any.
             if all(isinstance(error, NoDescription) for error in errors) and len(errors) <= in_flight + answered:
-                for job in islice(jobs, in_flight - waiting):
+                for job in itertools.islice(jobs, in_flight - waiting):
                     pool.apply_async(ask, (job, args), {}, done.put, done.put)
                     waiting += 1
             if not waiting:

@@ -5,12 +5,7 @@
 It is a real mBART of 2 + 2 layers, trained to restore shuffled sentences. It knows those sentences and no more.
 """
 
-import math
-import random
-import shutil
-import zlib
-from collections import Counter
-from dataclasses import dataclass
+import collections, dataclasses, math, random, shutil, zlib
 from pathlib import Path
 from typing import Annotated, Any
 import torch
@@ -22,7 +17,7 @@ from support.cli import UserError, command, progress, say
 from support.language import Tokenizer
 
 
-@dataclass
+@dataclasses.dataclass
 class Options(datasets.DataOptions):
     steps: Annotated[int, "training steps, of 32 sentences each", "> 0"] = 600
     seed: Annotated[int, "decides the weights", ">= 0"] = 0
@@ -30,7 +25,7 @@ class Options(datasets.DataOptions):
 
 def word_tokenizer(sentences: list[str], most: int = 8000) -> Any:
     """mBART-50's tokenizer class and language codes, over the commonest words and every character."""
-    words = Counter(f"▁{word}" for sentence in sentences for word in sentence.split() if len(word) < 30)
+    words = collections.Counter(f"▁{word}" for sentence in sentences for word in sentence.split() if len(word) < 30)
     pieces = dict(words.most_common(most)) | dict.fromkeys(sorted({"▁", *"".join("".join(sentences).split())}), 1)
     total = sum(pieces.values())
     first = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0)]  # as in a SentencePiece file; the class rearranges them

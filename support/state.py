@@ -4,15 +4,8 @@ Everything random follows from the seed and the step number. So the weights, the
 whole state, and a resumed run repeats an uninterrupted one exactly.
 """
 
-import json
-import math
-import re
-import signal
-import time
-import zlib
+import contextlib, dataclasses, json, math, re, signal, time, zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 import torch
@@ -33,7 +26,7 @@ PROGRESS = ("step", "history", "sums", "rates", "seconds")  # what a run resumes
 FACTS = ("epoch", "best_score", "identity", "ancestors", "seen")
 
 
-@dataclass
+@dataclasses.dataclass
 class RunOptions(Config, datasets.DataOptions):
     """The flags of both stages."""
 
@@ -75,7 +68,7 @@ def digest(value: object) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())
 
 
-@contextmanager
+@contextlib.contextmanager
 def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any, **parts: Any) -> Iterator["State"]:
     """Hold the folder OUT/STAGE, and start from what is saved there. `data` is from data.py's open_training_data."""
     # `parts` are saved and restored with the model: any optimisers, schedulers and scalers, each under its keyword.
@@ -83,7 +76,7 @@ def open_state(args: RunOptions, model: MMSLT, data: tuple, parent: Any, **parts
     groups = [group for part in parts.values() if isinstance(part, Optimizer) for group in part.param_groups]
     if {weight for group in groups for weight in group["params"]} - set(model.parameters()):
         raise UserError("a weight is trained that is not the model's, so it would not be saved; create it in model.py.")
-    with ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         if LEADER:
             stack.enter_context(files.lock(state.folder))
         state.resume()
@@ -119,7 +112,7 @@ class State:
         self.folder, self.steps_per_epoch = args.folder(args.stage), len(train) // args.batch_size
         self.parent = parent.info if parent else {"ancestors": []}
         self.ancestors = self.parent["ancestors"][-1:]  # a checksum of each set of weights that led to these
-        self.settings = {key: value for key, value in asdict(args).items() if key != "typed"}
+        self.settings = {key: value for key, value in dataclasses.asdict(args).items() if key != "typed"}
         self.identity = {key: value for key, value in self.settings.items() if key not in FREE} | {
             "the data's checksum": digest([(clip.name, clip.text, clip.frames) for clip in train + dev]),
             "the checksum of the clips' pixels": digest([clip.stamp for clip in train + dev]),

@@ -1,8 +1,6 @@
 """Tables as people save them: any common separator, a title above the header, empty rows, extra columns."""
 
-import csv
-import io
-import re
+import csv, io, re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from support.cli import UserError

@@ -1,16 +1,8 @@
 """Clips as people record them: a video file, part of one or a folder of frames in, RGB frames as a player shows out."""
 
-import hashlib
-import io
-import math
-import os
-import re
-import struct
+import contextlib, dataclasses, decimal, hashlib, io, math, os, re, struct
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from decimal import Decimal
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -28,7 +20,7 @@ MAX_PIXELS = 8192 * 8192
 ROUNDING = 0.001  # of a time in a table, or in a webm file
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class Clip:
     name: str
     path: Path
@@ -38,7 +30,7 @@ class Clip:
     span: tuple[float, float] | None = None  # the seconds at which it starts and ends, if it is part of a recording
     fps: float | None = None  # `open` measures a video's. Frames have none, unless they are told it.
     frames: int = 0  # T: what the annotation says, if anything, until `open` counts them
-    times: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of each frame
+    times: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0))  # of each frame
     pixels: np.ndarray | None = None  # uint8 (T, height, width, 3), for a clip that is in no file
     stamp: int = 0  # see `content_stamp`
     problem: str = ""
@@ -103,7 +95,7 @@ def frame_files(folder: Path) -> list[str]:
     """In the order 1, 2, 10."""
 
     def in_order(number: str) -> list[str]:
-        return sorted(names, key=lambda name: (list(map(Decimal, re.findall(number, name))), name))
+        return sorted(names, key=lambda name: (list(map(decimal.Decimal, re.findall(number, name))), name))
 
     names = frame_names(folder)
     names = in_order(r"[0-9]+")
@@ -112,7 +104,7 @@ def frame_files(folder: Path) -> list[str]:
     return [os.path.join(folder, name) for name in names]
 
 
-@contextmanager
+@contextlib.contextmanager
 def open_video(clip: Clip, **options: str) -> Iterator[tuple[Any, Any]]:
     """The container, at a key frame before the clip's start, and the stream that is the video and no cover picture."""
     options["format_whitelist"] = CONTAINERS
@@ -154,7 +146,7 @@ def decode(clip: Clip) -> Iterator[tuple[float, Any]]:
             yield (before := time), frame
 
 
-@contextmanager
+@contextlib.contextmanager
 def ffmpeg_warnings() -> Iterator[list]:
     """Only for a while, because PyAV's logging can deadlock other code's decoding threads."""
     av.logging.set_level(av.logging.WARNING)

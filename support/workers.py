@@ -1,9 +1,6 @@
 """Loader processes that keep clean error messages, and outlast a request to stop."""
 
-import atexit
-import multiprocessing
-import os
-import signal
+import atexit, multiprocessing, os, signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 import torch
