@@ -27,7 +27,7 @@ from support import files, standin
 from support.cli import Flags, command, say
 
 MLLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-STAGE_1 = "--image-size 48 --batch-size 8 --epochs 8 --lr 3e-4"
+STAGE_1 = "--image-size 48 --batch-size 8 --epochs 10 --lr 5e-4 --lam 100 --start-at-mean"
 STAGE_2 = "--epochs 10 --lr 3e-4"
 
 # Where a hand can be, on a canvas of 100 x 100, for the arm on the picture's left: (elbow, hand).

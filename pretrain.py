@@ -35,6 +35,7 @@ class Options(RunOptions):
     weight_decay: Annotated[float, "of AdamW", ">= 0"] = 0.2
     lam: Annotated[float, "λ of Eq. (6) (Fig. C.1)", ">= 0"] = 0.1
     align: Annotated[Literal["encoder", "adapter", "none"], "align M, SE (Table C.5) or nothing (Table 3)"] = "encoder"
+    start_at_mean: Annotated[bool, "let ψ_dm start by predicting the mean D, which the paper does not"] = False
     dm_loss: Annotated[Literal["l2", "kl"], "the mapper's loss (Table C.7)"] = "l2"
 
     def __post_init__(self) -> None:
@@ -123,6 +124,9 @@ def main(args: Options) -> None:
 
     torch.manual_seed(args.seed)
     model, tokenizer = checkpoint.build(vars(args), device, fresh=True)  # F.1 line 2. Of ψ_enc only LoRA trains.
+    if args.start_at_mean and model.psi_dm:  # BERT's [CLS] is nearly all mean, which takes many steps to learn
+        means = [descriptions.features(clip).mean(0) for clip in train[:: len(train) // 256 + 1]]
+        model.psi_dm[2].load_state_dict({"bias": torch.tensor(np.mean(means, 0)), "weight": 0 * model.psi_dm[2].weight})
     if parent:
         parent.initialise(model)
     freeze(model.psi_dec)  # it has no part in this stage

@@ -13,6 +13,7 @@ from test_model import frames
 from test_resume import crash, interrupt
 from test_week import SMALL, advised, contents, stopped
 from timm.layers import convert_sync_batchnorm
+import demo
 import describe
 import evaluate
 import finetune
@@ -218,6 +219,21 @@ def test_the_dev_scores_of_stage_1_against_numpy(inputs, trained):
     model.psi_dm[2].bias.copy_(torch.tensor(D.mean(0)))
     scores, _ = pretrain.dev_scores(pretrain.MMLP(model, tokenizer, dev, args), dev, loader, 3)
     assert scores["dev_dm_explained"] == pytest.approx(0, abs=1e-5)
+
+
+def test_the_mapper_can_start_at_the_mean(inputs, out, first_weights):
+    call(pretrain, *pretrain_flags(inputs, out), "--start-at-mean")
+    (store := Store(inputs)).check(clips := clips_of(inputs / "data"))
+    mean = sum(store.features(clip).mean(0) for clip in clips) / len(clips)
+    assert first_weights["psi_dm.2.bias"].numpy() == pytest.approx(mean, abs=1e-5)
+    assert not first_weights["psi_dm.2.weight"].any() and saved(out, "pretrain").tensors["psi_dm.2.weight"].any()
+
+
+def test_no_test_frame_of_the_demo_is_a_training_frame(tmp_path):
+    demo.write_dataset(tmp_path, seed=0)
+    train, test = ({file.read_bytes() for file in (tmp_path / split).glob("*/*.png")} for split in ("train", "test"))
+    assert len(train) == len(test) == 2 * 14 and not train & test
+    assert len({len(list(clip.iterdir())) for clip in (tmp_path / "test").iterdir()}) > 6  # the pace varies
 
 
 def test_stage_2_shows_dev_translations(inputs, trained, out, capsys):
