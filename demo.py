@@ -112,7 +112,6 @@ def main(args: Options) -> None:
     say("The first run downloads about 1.0 GB: SmolVLM-256M (the MLLM), BERT and ResNet18.")
     if not (data / "test.csv").exists():
         write_dataset(data, args.seed)
-
     here, seed = ["--out", str(out)], ["--seed", str(args.seed)]
     source = ["--data", str(data), "--lang", "en", "--fps", "25", *here]
     run("standin", standin.main, *source, *seed)

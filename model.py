@@ -58,7 +58,8 @@ def average(x: Tensor, mask: Tensor) -> Tensor:
 
 def create_backbone(config: Config) -> tuple[Any, int]:
     """An image model without its classifier, and its width C. timm's tag tv_in1k has torchvision's IMAGENET1K_V1."""
-    name, S, options = config.backbone.removeprefix("timm/"), config.image_size, {}
+    name, S = config.backbone.removeprefix("timm/"), config.image_size
+    options: dict[str, Any] = {}
     if name == config.backbone:
         name, options = f"{name}.tv_in1k", {"zero_init_last": False}
     if timm.get_pretrained_cfg_value(name, "fixed_input_size"):  # a ViT fits its position embeddings to S
@@ -69,7 +70,7 @@ def create_backbone(config: Config) -> tuple[Any, int]:
 
 
 def keep_convolutions(context: Any, operator: Any, *args: Any, **options: Any) -> bool:
-    """They are dear to compute again. The stem's output is large and cheap, and ReLU may overwrite one with a bias."""
+    """Keep a convolution's output, unless its input is RGB (large and cheap) or it has a bias (ReLU may overwrite)."""
     return operator is torch.ops.aten.convolution.default and args[0].shape[1] > 3 and args[2] is None
 
 
@@ -144,10 +145,12 @@ class ModalityAdapter(nn.Module):
     def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
         """(N, C + C̄) -> (B, T', C'), padded to the longest clip"""
         # Copies of its edges bring a clip to 4⌈T/4⌉ + 16 steps, of which the two blocks leave T', for any T ≥ 1.
-        steps, outputs = [range(-8, 4 * math.ceil(T / 4) + 8) for T in lengths], []
-        for (first, second), part in zip(self.branches, take(x, lengths, steps).split(self.widths, 1), strict=True):
-            y, left = second(*first(part, [len(each) for each in steps]))  # (ΣT', C'), and each clip's T'
-            outputs.append(take(y, left, [range(max(left))] * len(left)).unflatten(0, (len(left), -1)))
+        steps = [range(-8, 4 * math.ceil(T / 4) + 8) for T in lengths]
+        x, lengths, outputs = take(x, lengths, steps), [len(each) for each in steps], []
+        for (first, second), part in zip(self.branches, x.split(self.widths, dim=1), strict=True):
+            y, T_prime = second(*first(part, lengths))  # (ΣT', C'), and each clip's T'
+            padded = take(y, T_prime, [range(max(T_prime))] * len(T_prime))  # a short clip repeats its last step
+            outputs.append(padded.unflatten(0, (len(T_prime), -1)))  # (B, T', C')
         return self.mlp(torch.cat(outputs, dim=2))
 
 
@@ -159,7 +162,7 @@ class LoRA(nn.Module):
         self.base_layer, self.scale, self.dropout = W, alpha / r, dropout
         self.lora_A: Any = nn.ModuleDict({"default": nn.Linear(W.in_features, r, bias=False)})
         self.lora_B: Any = nn.ModuleDict({"default": nn.Linear(r, W.out_features, bias=False)})
-        nn.init.zeros_(self.lora_B.default.weight)
+        nn.init.zeros_(*self.lora_B.parameters())
 
     def forward(self, x: Tensor) -> Tensor:
         """(..., width in) -> (..., width out). Dropout applies to A's input alone."""
@@ -207,7 +210,7 @@ class MMSLT(nn.Module):
         self.psi_vis = VisualEncoder(config) if config.video else None
         C = self.psi_vis.width if self.psi_vis else 0
         self.psi_dm = mlp(C, C_prime, C_bar) if config.descriptions and config.mapper else None
-        widths = [C] * config.video + [C_bar] * config.descriptions
+        widths = ([C] if config.video else []) + ([C_bar] if config.descriptions else [])
         self.psi_ma = ModalityAdapter(widths, C_prime, joint=config.temporal == "joint")
 
         self.lm = lm.requires_grad_(False)

@@ -75,16 +75,16 @@ class MMLP(nn.Module):
         super().__init__()
         self.model, self.args, texts = model, args, sorted({clip.text for clip in clips}, key=lambda x: (len(x), x))
         # F.1 line 3: ψ_te is frozen, so each sentence is encoded once. ψ_de has done its part in describe.py.
-        self.L_tilde = dict(zip(texts, psi_te(model.psi_enc, [tokenizer.encode(x) for x in texts]), strict=True))
+        self.L_tilde_of = dict(zip(texts, psi_te(model.psi_enc, list(map(tokenizer.encode, texts))), strict=True))
 
     def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The losses, which are all logged and of which `loss` is minimised, and for the dev pass M̃ and D̂."""
         model, args = self.model, self.args
         # fmt: off
-        out = model(batch.frames, batch.lengths, **batch.streams)            #              F.1 lines 6-8
-        aligned = out.SE if args.align == "adapter" else out.M               # (B, T', C')
-        M_tilde = average(aligned, out.mask)                                 # (B, C')      F.1 line 8
-        L_tilde = torch.stack([self.L_tilde[text] for text in batch.texts])  # (B, C')      F.1 line 8
+        out = model(batch.frames, batch.lengths, **batch.streams)               #              F.1 lines 6-8
+        aligned = out.SE if args.align == "adapter" else out.M                  # (B, T', C')
+        M_tilde = average(aligned, out.mask)                                    # (B, C')      F.1 line 8
+        L_tilde = torch.stack([self.L_tilde_of[text] for text in batch.texts])  # (B, C')      F.1 line 8
         # fmt: on
         if self.training:  # a rank holds only its share of the batch, and Eq. (5) contrasts all B clips
             M_tilde, L_tilde = ranks.all_gather(M_tilde), ranks.all_gather(L_tilde)  # now B rows, with gradients
@@ -124,11 +124,11 @@ def main(args: Options) -> None:
 
     torch.manual_seed(args.seed)
     model, tokenizer = checkpoint.build(vars(args), device, fresh=True)  # F.1 line 2. Of ψ_enc only LoRA trains.
-    if args.start_at_mean and model.psi_dm:  # BERT's [CLS] is nearly all mean, which takes many steps to learn
-        means = [descriptions.features(clip).mean(0) for clip in train[:: len(train) // 256 + 1]]
-        model.psi_dm[2].load_state_dict({"bias": torch.tensor(np.mean(means, 0)), "weight": 0 * model.psi_dm[2].weight})
     if parent:
         parent.initialise(model)
+    if args.start_at_mean and model.psi_dm:  # BERT's [CLS] is nearly all mean, which takes many steps to learn
+        mean = torch.tensor(np.mean([descriptions.features(x).mean(0) for x in train[:: len(train) // 256 + 1]], 0))
+        model.psi_dm[2].load_state_dict({"bias": mean, "weight": torch.zeros(len(mean), model.lm.config.d_model)})
     freeze(model.psi_dec)  # it has no part in this stage
     T, _ = check_clips(train, dev, model, tokenizer)
     mmlp = MMLP(model, tokenizer, train + dev, args)
@@ -171,23 +171,23 @@ def dev_scores(mmlp: MMLP, dev: list[Clip], loader: Loader, B: int) -> tuple[dic
     """The dev split's scores, and the cosines of Eq. (5) in its first batch. Each rank takes whole batches."""
     ranks.broadcast_batchnorm(mmlp.eval())
     mine = [clip for start in ranks.share(range(0, len(dev), B)) for clip in dev[start : start + B]]
-    L_tilde, sums, picture = torch.stack([mmlp.L_tilde[clip.text] for clip in dev]), [], {}
+    L_tilde, sums, pictures = torch.stack([mmlp.L_tilde_of[clip.text] for clip in dev]), [], []
     for batch in loader.batches(mine, B):
         losses, M_tilde, D_hat = mmlp(batch)
         cosines = similarity(M_tilde, L_tilde)  # with every dev sentence, not only the batch's
         right = sum(dev[k].text == text for k, text in zip(cosines.argmax(1).tolist(), batch.texts, strict=True))
         sums.append({"loss": len(M_tilde) * losses["loss"].item(), "right": right})
-        picture = picture or {"texts": batch.texts, "cosines": cosines[:, :B].tolist()}
+        pictures.append({"texts": batch.texts, "cosines": cosines[:, :B].tolist()})
         if mmlp.model.psi_dm:
             D, D_hat = batch.streams["D"].cpu().double(), D_hat.cpu()
             sums[-1] |= {"error": (D_hat - D).square().sum(), "D²": D.square().sum(), "D": D.sum(0), "N": len(D)}
     sums = ranks.collect(sums)
-    total = {name: sum(each[name] for each in sums) for name in sums[0]}
+    total: dict = {name: sum(each[name] for each in sums) for name in sums[0]}
     scores = {"dev_loss": total["loss"] / len(dev), "dev_accuracy": total["right"] / len(dev)}
-    if mmlp.model.psi_dm:  # 1 - Σ‖D̂ - D‖² / Σ‖mean D - D‖²
+    if mmlp.model.psi_dm:  # 1 - Σ‖D̂ - D‖² / Σ‖mean D - D‖², where the second sum is Σ‖D‖² - ‖ΣD‖² / N
         variance = total["D²"] - total["D"].square().sum() / total["N"]
         scores["dev_dm_explained"] = 1 - float(total["error"] / max(variance, 1e-6))
-    return scores, picture
+    return scores, pictures[0] if LEADER else {}
 
 
 if __name__ == "__main__":

@@ -156,7 +156,9 @@ class Bench:
         with DEVICE:
             processor, model = synthetic.llava(self.plan["mllm"])
         model.to(torch.float32 if not GPU else torch.bfloat16 if self.ours else torch.float16)
-        rng, generate, prompts, written = random.Random(0), model.generate, [], []
+        rng, generate = random.Random(0), model.generate
+        prompts: list[int] = []  # their lengths
+        written: list[int] = []  # those of the replies
 
         def stop_in_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             """Random weights never stop. So a reply's first token is its length: 40 to 110, as in the paper."""

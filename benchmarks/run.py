@@ -83,7 +83,7 @@ def flops(key: str, lengths: list[int]) -> float:
 
 def peak_rate(dtype: torch.dtype) -> float:
     """FLOP a second in a large matrix product."""
-    n, times = 8192 if GPU else 1536, []
+    n, times = 8192 if GPU else 2048, []
     x = torch.randn(n, n, dtype=dtype, device=ranks.device())
     for _ in range(8):
         started = time.perf_counter()
@@ -177,7 +177,7 @@ def table(rows: dict[str, dict], device: str) -> str:
 
 @command
 def main(args: Options) -> None:
-    work = workloads(args.tiny, args.seed) | {"operators": ()}
+    work: dict[str, tuple] = workloads(args.tiny, args.seed) | {"operators": ([],)}
     keys = args.only.split(",") if args.only else list(work)
     if unknown := set(keys) - set(work):
         raise UserError(f"there is no row {min(unknown)}; the rows are {', '.join(work)}.")

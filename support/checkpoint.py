@@ -153,7 +153,7 @@ class Checkpoint:
         else:
             raise UserError(f"{self.path} was trained with another language model than {model.config.lm}.")
         model.pretrained -= ours.keys()  # so they are saved again, even if they are frozen from now on
-        misfit = f"{self.path} does not fit the network built on {model.config.lm}"
+        misfit = f"{self.path} does not fit this network, as its flags and {model.config.lm} make it"
         for name in sorted(needed | ours.keys()):
             if name not in ours or name not in places:
                 raise UserError(f"{misfit}: it {'has an extra' if name in ours else 'lacks the'} tensor {name}.")

@@ -53,7 +53,7 @@ def for_inference(model: MMSLT) -> MMSLT:
     for module in list(fast.psi_vis.modules()) if fast.psi_vis else []:
         if type(module) in (ResNet, BasicBlock, Bottleneck, nn.Sequential):  # these call their children in order
             for (name, layer), (next_name, norm) in itertools.pairwise(list(module.named_children())):
-                if type(layer) is nn.Conv2d and type(norm) in (nn.BatchNorm2d, nn.SyncBatchNorm):
+                if type(layer) is nn.Conv2d and (type(norm) is nn.BatchNorm2d or type(norm) is nn.SyncBatchNorm):
                     setattr(module, name, fuse_conv_bn_eval(layer, norm))
                     setattr(module, next_name, nn.Identity())
     return fast
@@ -86,7 +86,6 @@ def beam_search(model: MMSLT, M: Tensor, mask: Tensor, prefix: list[int], eos: i
     finished: list[list[tuple[float, list[int]]]] = [[] for _ in clips]
     tokens = torch.tensor(prefix, device=M.device).expand(len(M), 1, -1)  # (B, K, length), with one beam at first
     scores = M.new_zeros(len(M), 1)  # (B, K)
-
     for length in range(len(prefix), most):
         new = tokens.flatten(0, 1)[:, own.get_seq_length() :]
         out = model.psi_dec(new, None, M, mask, cache)  # by position, as transformers has renamed the last

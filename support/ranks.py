@@ -42,7 +42,7 @@ def start() -> torch.device:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, timeout=timedelta(hours=3))  # the others wait while the first opens the data
         # After an error, NCCL would wait for the other ranks.
-        atexit.register(lambda: (FINISHED.is_set() or backend == "gloo") and dist.destroy_process_group())
+        atexit.register(lambda: dist.destroy_process_group() if FINISHED.is_set() or backend == "gloo" else None)
     return device()
 
 

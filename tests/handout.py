@@ -22,17 +22,22 @@ def body_lines(source, name):
     return slice(start, node.end_lineno), " " * node.body[0].col_offset
 
 
-def make(folder):
-    shutil.copytree(ROOT / "support", folder / "support", ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copytree(ROOT / "course", folder / "course", ignore=shutil.ignore_patterns("teaching.md"))
-    for file in [*ROOT.glob("*.py"), ROOT / "requirements.txt", ROOT / "tests/grade.py"]:
-        shutil.copy(file, folder)
-    for function, assignment in {name: part.assignment for part in PARTS for name in part.functions}.items():
+def blank(folder, parts):
+    for function, assignment in {name: part.assignment for part in parts for name in part.functions}.items():
         file, name = function.split("::")
         lines = (source := (folder / file).read_text("utf-8")).splitlines(keepends=True)
         body, indent = body_lines(source, name)
         lines[body] = [f'{indent}raise NotImplementedError("assignment {assignment}: write {name} in {file}")\n']
         (folder / file).write_text("".join(lines), "utf-8")
+    return folder
+
+
+def make(folder):
+    shutil.copytree(ROOT / "support", folder / "support", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "course", folder / "course", ignore=shutil.ignore_patterns("teaching.md"))
+    for file in [*ROOT.glob("*.py"), ROOT / "requirements.txt", ROOT / "tests/grade.py"]:
+        shutil.copy(file, folder)
+    blank(folder, PARTS)
     (folder / "expected.json").write_text(json.dumps(answers(ROOT, PARTS, seed=0)))
 
 

@@ -2,9 +2,11 @@
 
 import ast
 import json
+import re
 import shutil
 import pytest
 from grade import PARTS
+from handout import blank as without
 from handout import body_lines
 from helpers import ROOT, fork
 from jobs import launch
@@ -77,3 +79,16 @@ def test_a_wrong_answer_loses_the_points_of_its_own_part(tmp_path, wrong):
     assert lost.keys() == wrong.keys(), lost
     assert total == sum(part.points for part in PARTS if part.check.__name__ not in wrong)
     assert lost.get("rouge", "it took over 10 seconds") == "it took over 10 seconds"
+
+
+def test_each_experiment_needs_only_the_assignments_so_far(inputs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(inputs, "runs/demo")
+    for n in (2, 3, 4):
+        copy = without(fork(tmp_path / str(n)), [part for part in PARTS if part.assignment > n])
+        page = next(ROOT.glob(f"course/{n}-*.md")).read_text("utf-8")
+        if n < 4:
+            [flags] = re.findall(r"(?m)^python pretrain.py (.*)", page)
+            launch(copy / "pretrain.py", *flags.split(), "--epochs", 1, "--no-imagenet")
+    (copy / "fit.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1].replace("range(60)", "range(2)"))
+    assert len(launch(copy / "fit.py").stdout.splitlines()) == 3

@@ -147,7 +147,7 @@ def test_a_step_never_waits_for_the_device(inputs, network, monkeypatch, script)
     (model, tokenizer), clips, autocast = network(), clips_of(inputs / "data")[:4], torch.autocast
     net = script.SLT(model, tokenizer, script.Options()) if script is finetune else None
     net = net or pretrain.MMLP(model, tokenizer, clips, pretrain.Options())
-    net.L_tilde = {text: x.to("meta") for text, x in getattr(net, "L_tilde", {}).items()}
+    net.L_tilde_of = {text: x.to("meta") for text, x in getattr(net, "L_tilde_of", {}).items()}
     model.vocab = tokenizer.vocabulary(clips)
     model.train().to("meta").psi_vis.plan = lambda N: ["none", "convolutions", "all"]
     (store := store_of(inputs, clips[0])).check(clips)

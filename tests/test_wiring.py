@@ -175,7 +175,7 @@ def test_a_weight_that_no_loss_reaches_stays_as_it_is_on_two_ranks(inputs, out):
 
 
 def test_a_weight_that_no_checkpoint_would_hold_is_refused(inputs, out):
-    script = edited(pretrain, ("self.L_tilde = ", "self.head = nn.Linear(2, 2)\n        self.L_tilde = "))
+    script = edited(pretrain, ("self.L_tilde_of = ", "self.head = nn.Linear(2, 2)\n        self.L_tilde_of = "))
     assert "create it in model.py" in refusal(script, *pretrain_flags(inputs, out))
 
 
