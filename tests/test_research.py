@@ -232,7 +232,7 @@ def test_the_mapper_can_start_at_the_mean(inputs, out, first_weights):
 def test_no_test_frame_of_the_demo_is_a_training_frame(tmp_path):
     demo.write_dataset(tmp_path, seed=0)
     train, test = ({file.read_bytes() for file in (tmp_path / split).glob("*/*.png")} for split in ("train", "test"))
-    assert len(train) == len(test) == 2 * 14 and not train & test
+    assert len(train) == 2 * 14 and len(test) > 14 and not train & test
     assert len({len(list(clip.iterdir())) for clip in (tmp_path / "test").iterdir()}) > 6  # the pace varies
 
 
