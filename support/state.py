@@ -234,7 +234,7 @@ class State:
         if changed := differences(saved.info["identity"], self.identity):
             way = "--init-from" if self.args.init_from or saved.settings.get("init_from") else "--checkpoint"
             advice = f"go on as it began with {way} {path}, " * bool(re.match(rf"{PARENT} was \d", changed)) + AFRESH
-            changed = changed.replace(PARENT, way) if way == "--init-from" else changed
+            changed = changed.replace(PARENT, "init_from") if way == "--init-from" else changed
             raise UserError(f"{self.folder} holds a run with other settings ({changed}); {advice}.")
         self.ancestors = list(dict.fromkeys(saved.info["ancestors"] + self.ancestors))
         return saved

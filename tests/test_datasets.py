@@ -305,7 +305,7 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
 
 
 def test_times_that_a_checkpoint_ignored_count_in_other_data(tmp_path):
-    saved = Checkpoint(tmp_path, {}, {"settings": {"columns": "text=words,start=,end="}})
+    saved = Checkpoint(tmp_path, {}, {}, {"columns": "text=words,start=,end="})
     for typed, expected in [(set(), "text=words,start=,end="), ({"data"}, "text=words,")]:
         saved.inherit_settings(args := DataOptions(typed), ("columns",))
         assert args.columns == expected

@@ -245,9 +245,10 @@ def test_python_takes_a_list_of_paths_and_an_array(inputs, network):
     assert translator.translate([*paths, "absent.mp4"]) == [*alone, None]
     arrays = [np.array(list(video.read_frames(clip))) for clip in open_clips(paths)]
     assert [translator.translate(array) for array in arrays] == translator.translate(arrays) == alone
-    from_files, from_arrays = (translator.translate_clips(list(map(translate.open_clip, x))) for x in (paths, arrays))
-    assert from_files == from_arrays and from_files[0].M != from_files[1].M
     assert translator.translate(list(arrays[1])) == alone[1]
+    translator.decode = lambda clips: [clip["V"].tolist() for clip in clips]  # which shows more than a sentence does
+    from_files, from_arrays = (translator.translate_clips(list(map(translate.open_clip, x))) for x in (paths, arrays))
+    assert from_files == from_arrays and from_files[0][0] != from_files[1][0]
     with pytest.raises(UserError, match="must be uint8"):
         translator.translate(arrays[1] / 255)
 

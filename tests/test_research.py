@@ -116,7 +116,7 @@ def test_init_from_starts_a_new_run_on_other_data_and_is_part_of_its_identity(
     stopped(script, [*plain, "--init-from", source], step=1)
     assert not differing(first_weights, saved(trained, "finetune").tensors)
     assert f"Took lm, log_tau, psi_dm, psi_ma, psi_vis from {source}. New: nothing." in capsys.readouterr().err
-    assert "--init-from was" in refusal(script, *plain, "--init-from", trained / "finetune/last.safetensors")
+    assert "init_from was" in refusal(script, *plain, "--init-from", trained / "finetune/last.safetensors")
     shutil.copy(trained / "pretrain/best.safetensors", source)
     call(script, *plain, *advised(refusal(script, *plain, "--init-from", source), "--init-from"))
     assert saved(out, stage).settings["lang"] == "de" and read_log(out / stage)[0]["step"] == 2
