@@ -119,8 +119,8 @@ def main(args: Options) -> None:
     run("pretrain", pretrain, *source, *seed, "--lm", str(lm), *STAGE_1.split())
     run("finetune", finetune, *here, *STAGE_2.split())
     with redirect_stdout(sys.stderr):
+        run("evaluate", evaluate, *here, "--split", "dev")  # for its report, as the test clips are never described
         run("evaluate", evaluate, *here, "--augmentation")
-
     tables = (files.read_text(out / "eval" / name).splitlines() for name in ("test.txt", "test.ref.txt"))
     translations, references = ([line.split("\t")[1] for line in table] for table in tables)
     print("\nSentences and signers never seen in training:")
@@ -132,7 +132,7 @@ def main(args: Options) -> None:
     for label, hypotheses in {"test clips": translations, "videos shuffled": shuffled}.items():
         print(f"{label:16}" + "".join(f"{value:9.1f}" for value in score(hypotheses, references).values()))
     print("The second row is what the sentence pattern earns without the right video. The signers are synthetic.")
-    print(f"\nOpen {out / 'eval/test.html'} in a browser, then try:")
+    print(f"\nOpen {out / 'eval/test.html'} in a browser, and dev.html for the MLLM's descriptions. Then try:")
     print(f"  {typed('translate', [str(data / 'test/000'), *here])}")
 
 
