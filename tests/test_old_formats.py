@@ -17,13 +17,14 @@ import evaluate
 import finetune
 import pretrain
 from benchmarks import synthetic
+from data import center_crop
 from support import video
 from support.files import read_log
 
 RELEASES = {1: "caa5d6f", 2: "f37e884"}  # by the format that they write
 WRITE = """
 import json, shutil, signal, sys
-import av, describe, evaluate, finetune, pretrain
+import av, data, describe, evaluate, finetune, pretrain
 try:
     from support.run import Run
     method = "update"
@@ -43,6 +44,7 @@ def stop_after_step_3(run, *args, **options):
         signal.raise_signal(signal.SIGTERM)
 
 setattr(Run, method, stop_after_step_3)
+data.warp = lambda frames, *args: data.center_crop(frames, args[-1])
 describe.main(describing)
 for stage, flags in ((pretrain, first), (finetune, second)):
     try:
@@ -85,21 +87,20 @@ def old(inputs, tmp_path_factory, request):
 
 
 @pytest.mark.parametrize("script", [pretrain, finetune])
-def test_a_half_done_run_ends_as_the_release_would_have(inputs, old, tmp_path, script):
+def test_a_half_done_run_ends_as_the_release_would_have(inputs, old, tmp_path, script, monkeypatch):
+    # Both sides go without the warp, which rounds a few pixels differently. So small a ResNet would magnify that.
+    monkeypatch.setattr("data.warp", lambda frames, _, size: center_crop(frames, size))
     stage = script.Options.stage
     shutil.copytree(old / "half" / stage, tmp_path / stage)
     before = "descriptions" if script is pretrain else "pretrain"
     shutil.copytree(old / before, tmp_path / before)
     call(script, *flags(inputs, old, tmp_path)[script])
     for ours, theirs in zip(read_log(tmp_path / stage), read_log(old / stage), strict=True):
-        assert ours == pytest.approx(ours | theirs | {"train_seconds": ours["train_seconds"]}, 3e-3)
+        assert ours == pytest.approx(ours | theirs | {"train_seconds": ours["train_seconds"]}, 1e-3)
     ours, theirs = (saved(out, stage, "last").tensors for out in (tmp_path, old))
-    # The warp may round a pixel the other way, and Adam magnifies that in a few weights. So compare the typical one,
-    # with how far the last step moved it. Without the optimiser's state, the two would be alike.
-    half = saved(old / "half", stage, "last").tensors
-    assert ours.keys() == theirs.keys() and all(ours[name] == 4 for name in ours if name.endswith(".step"))
-    for name in (name for name in ours if ours[name].dim() > 1 and not torch.equal(half[name], theirs[name])):
-        assert (ours[name] - theirs[name]).abs().median() <= 0.2 * (half[name] - theirs[name]).abs().median(), name
+    assert ours.keys() == theirs.keys()
+    for name in (name for name in ours if "conv.bias" not in name):  # before a BatchNorm its gradient is all rounding
+        torch.testing.assert_close(ours[name], theirs[name], atol=2e-5, rtol=1e-3, msg=name)
     assert saved(tmp_path, stage).info["epoch"] == saved(old, stage).info["epoch"]
 
 
