@@ -221,7 +221,6 @@ class MMSLT(nn.Module):
                     setattr(module, projection, LoRA(getattr(module, projection)))
         # The names that a checkpoint can leave out for as long as nothing trains them.
         self.pretrained = {name for name, x in self.state_dict(keep_vars=True).items() if id(x) in from_hub}
-
         self.log_tau = nn.Parameter(torch.tensor(0.07).log())  # τ of Eq. (5)
         self.register_buffer("vocab", None)
 

@@ -103,7 +103,6 @@ def beam_search(model: MMSLT, M: Tensor, mask: Tensor, prefix: list[int], eos: i
             finished[clips[b]].append((scores[b, k].item() / length, tokens[b, k].tolist()))
         scores, best = scores.masked_fill(words == eos, -torch.inf).topk(min(beams, scores.shape[1]))
         tokens, parents = tokens[rows, best], parents[rows, best]
-
         alive = [b for b, clip in enumerate(clips) if len(finished[clip]) < beams]  # early stopping
         if len(alive) < len(clips):
             clips, tokens, scores, parents = [clips[b] for b in alive], tokens[alive], scores[alive], parents[alive]

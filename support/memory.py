@@ -1,6 +1,6 @@
 """Fitting the work to the device: to its memory, and to its number type."""
 
-import functools, math, re
+import ctypes, functools, math, platform, re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,8 @@ def activation_bytes(work: Callable[[Tensor], Any], four: Tensor) -> tuple[float
 def plan_chunks(N: int, chunk: int, room: float, lean: float, on_gpu: bool) -> list[str]:
     """What each chunk of N frames keeps. The activations of `room` frames fit, and convolutions are `lean` of them."""
     counts = ranks.collect([N])  # SyncBatchNorm needs the same chunks on every rank, none empty
+    if not on_gpu and room < 2 * N and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # give back what the last step freed, or the heap's gaps grow until it dies
     # A CPU is no faster on one large chunk, and its heap would grow by half as much again.
     n = 1 if on_gpu and max(counts) <= room else min(math.ceil(max(counts) / chunk), *counts)
     spare = max(0.0, room * n / max(counts) - 1)  # in chunks, beside the one being computed
