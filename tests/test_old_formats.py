@@ -21,7 +21,7 @@ from data import center_crop
 from support import video
 from support.files import read_log
 
-RELEASES = {1: "caa5d6f", 2: "f37e884"}  # by the format that they write
+RELEASES = {"caa5d6f": 1, "f37e884": 2, "eb90ce5": 2}  # and the checkpoint format that each writes
 WRITE = """
 import json, shutil, signal, sys
 import av, data, describe, evaluate, finetune, pretrain
@@ -68,9 +68,9 @@ def flags(inputs, old, out):
 @pytest.fixture(scope="module", params=RELEASES)
 def old(inputs, tmp_path_factory, request):
     """A finished run of the release, and in half/ each stage as it was after three of its four steps."""
-    archive = subprocess.run(["git", "archive", RELEASES[request.param]], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this copy of the project lacks the commit {RELEASES[request.param]}")
+        pytest.skip(f"this copy of the project lacks the commit {request.param}")
     folder = tmp_path_factory.mktemp("old")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
         source.extractall(folder / "source", filter="data")
@@ -81,7 +81,7 @@ def old(inputs, tmp_path_factory, request):
     words = json.dumps([*([str(x) for x in each] for each in flags(inputs, folder, folder).values()), str(folder)])
     done = subprocess.run([sys.executable, "-c", WRITE, words], cwd=folder / "source", capture_output=True, text=True)
     assert not done.returncode, done.stderr
-    assert saved(folder, "finetune").info["format"] == request.param
+    assert saved(folder, "finetune").info["format"] == RELEASES[request.param]
     yield folder
     shutil.rmtree(folder)
 
