@@ -1,132 +1,205 @@
 """Stage 2, sign language translation (SLT): Algorithm F.2 and Eq. (7).
 
     torchrun --nproc_per_node 4 finetune.py     the paper's run
-    python finetune.py --out DIR                after pretrain.py --out DIR, whose settings it takes over
+    python finetune.py --out DIR                after pretrain.py --out DIR, with its settings
 
-Start reading at `main`. The shape letters are defined in model.py.
+Start reading at `main`, whose loop is that of pretrain.py. The shape letters are in model.py.
+
 The same command resumes a run, so after you edit the code, give it a new --out.
 """
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import ClassVar
+
 import torch
 import torch.nn.functional as F
-from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from data import Batch, Loader, open_training_data
+
+from data import Batch, ClipDataset, frames_to_use, load_batches, shuffled_groups
 from evaluate import score
 from model import MMSLT, freeze
 from pretrain import cosine, decay_groups
-from support import checkpoint, memory, ranks
-from support.cli import SearchOptions, UserError, command
-from support.language import IGNORE, Tokenizer, check_clips
-from support.state import RunOptions, open_parent, open_state
-from support.video import Clip
+from support import batchnorm, cli, ranks
+from support.errors import UserError
+from support.language import IGNORE, Tokenizer, load_lm
+from support.options import SearchOptions, require_not_negative, require_positive
+from support.reading.limits import check_clips
+from support.reading.training_data import TrainingData, open_training_data
+from support.runs.options import RunOptions
+from support.runs.settings import settle_stage_2
+from support.runs.state import open_state
+from support.speed.planning import fit_to_device
+from support.speed.vocabulary import restrict_vocabulary
 from translate import Translator
 
 
-@dataclass
-class Options(RunOptions, SearchOptions):
-    stage = "finetune"
-    epochs: Annotated[int, "passes over the training clips", "> 0"] = 200
-    batch_size: Annotated[int, "clips in a step, over all ranks together", "> 0"] = 8
-    lr: Annotated[float, "the learning rate that the cosine starts from", "> 0"] = 1e-4
-    weight_decay: Annotated[float, "of AdamW", ">= 0"] = 1e-3
-    label_smoothing: Annotated[float, "the share of Eq. (7)'s target spread over the vocabulary", ">= 0", "< 1"] = 0.2
-    checkpoint: Annotated[str | None, "stage 1's checkpoint (default: OUT/pretrain/best.safetensors)"] = None
-    from_scratch: Annotated[bool, "do without stage 1 (Table 3, rows 1 and 2)"] = False
-    freeze_visual: Annotated[bool, "do not train ψ_vis (Table C.6)"] = False
-    small_vocab: Annotated[bool, "let ψ_dec write only the training text's tokens: faster, but another loss"] = False
+@dataclass(frozen=True)
+class Options(SearchOptions, RunOptions):
+    """Sec. A's settings. The flags for the network and the data default to those of stage 1."""
 
-    def __post_init__(self) -> None:
+    stage: ClassVar[str] = "finetune"
+
+    epochs: int = 200
+    """Passes over the training clips."""
+    batch_size: int = 8
+    """Clips in a step, over all ranks together."""
+    lr: float = 1e-4
+    """The learning rate that the cosine starts from."""
+    weight_decay: float = 1e-3
+    """AdamW's weight decay."""
+    label_smoothing: float = 0.2
+    """The share of Eq. (7)'s target that is spread over the whole vocabulary."""
+    checkpoint: str | None = None
+    """Stage 1's checkpoint, if it is not OUT/pretrain/best.safetensors."""
+    from_scratch: bool = False
+    """Do without stage 1 (Table 3, rows 1 and 2)."""
+    freeze_visual: bool = False
+    """Do not train ψ_vis (Table C.6)."""
+    small_vocab: bool = False
+    """Let ψ_dec write only the tokens of the training text. It is faster, and changes Eq. (7)."""
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "epochs", "batch_size", "lr")
+        require_not_negative(self, "weight_decay", "label_smoothing")
+        if self.label_smoothing >= 1:
+            raise UserError("--label-smoothing must be less than 1.")
         if self.from_scratch and self.descriptions and self.mapper:
-            raise UserError("only stage 1 trains the mapper, so --from-scratch needs --no-mapper or --no-descriptions.")
-        if self.init_from and (self.checkpoint or self.from_scratch):
-            raise UserError("--init-from takes the place of stage 1, so leave out --checkpoint and --from-scratch.")
+            cause = "only stage 1 trains the mapper"
+            raise UserError(f"{cause}, so --from-scratch needs --no-mapper or --no-descriptions.")
 
 
 def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
-    """Eq. (7), label-smoothed, as a mean over the global batch's tokens. It skips padding, labelled IGNORE."""
-    total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), label_smoothing=smoothing, reduction="sum")
-    # Ranks hold unequal numbers of tokens and DDP averages over ranks, so each divides by the average number.
-    return total / ranks.all_gather((labels != IGNORE).sum()[None]).float().mean()
+    """Eq. (7), L_SLT, with label smoothing, as a mean over the tokens of the whole batch.
+
+    logits: (B, U, vocabulary). labels: (B, U), with IGNORE on padding.
+    """
+    total = F.cross_entropy(
+        logits.flatten(0, 1).float(),
+        labels.flatten(),
+        ignore_index=IGNORE,
+        label_smoothing=smoothing,
+        reduction="sum",
+    )
+
+    # The ranks hold unequal numbers of tokens, and DDP will average over the ranks. So each
+    # divides by their average number, and then every token of the batch weighs the same.
+    tokens_here = (labels != IGNORE).sum().reshape(1)
+    tokens_by_rank = ranks.all_gather(tokens_here)
+    return total / tokens_by_rank.float().mean()
 
 
 class SLT(nn.Module):
-    """A batch in, its losses out. Create any new weight in model.py, and use it in this `forward`, which DDP wraps."""
+    """A batch in, its losses out. It is a module so that DDP can wrap all that uses a weight."""
 
     def __init__(self, model: MMSLT, tokenizer: Tokenizer, args: Options) -> None:
         super().__init__()
-        self.model, self.tokenizer, self.args = model, tokenizer, args
+        self.model = model
+        self.tokenizer = tokenizer
+        self.args = args
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        # ψ_dec is given each true sentence SL, and at each token must predict the next, its label. Both are (B, U).
-        SL, labels = self.tokenizer.teacher_forcing(batch.texts, self.model.vocab, batch.frames.device)
-        out = self.model(batch.frames, batch.lengths, SL, **batch.streams)  # F.2 lines 5-8; ψ_dec attends to M, not M̃
-        return {"loss": translation_loss(out.logits, labels, self.args.label_smoothing)}  # Eq. (7)
+        """All the losses are logged, and "loss" is minimised."""
+        out = self.model(**batch.inputs)  # F.2 lines 5-7
+
+        # ψ_dec reads the true sentence, and after each token must predict the next. For mBART:
+        #     SL        </s>    de_DE   es      regnet          (</s> serves as ⟨BOS⟩)
+        #     labels    de_DE   es      regnet  </s>
+        SL, labels = self.tokenizer.teacher_forcing(batch.texts)  # both (B, U)
+
+        # F.2 line 8. It writes M̃, but as in the authors' code, ψ_dec attends to all steps of M.
+        logits = self.model.decode(out.M, out.mask, SL)  # (B, U, vocabulary)
+
+        loss = translation_loss(logits, labels, self.args.label_smoothing)  # Eq. (7)
+        return {"loss": loss}
 
 
-@command
-def main(args: Options) -> None:
-    """Algorithm F.2. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
-    device, dtype = ranks.start(), ranks.autocast_type(args.precision)
-    parent = open_parent(args, args.checkpoint, needs_stage_1=not args.from_scratch)
-    # F.2 line 1. Only an ablation without the mapper reads descriptions here.
-    data = open_training_data(args, described=args.descriptions and not args.mapper)
-    train, dev, descriptions = data
-    loader = Loader(args, descriptions, args.workers)
+@cli.command
+def main(argv: list[str]) -> None:
+    """Algorithm F.2."""
+    args, parent = settle_stage_2(Options, argv, __doc__)  # the parent is stage 1's checkpoint
+    device = ranks.start()
 
+    # F.2 line 1: the clips SV and the sentences SL. Only an ablation needs descriptions too.
+    needs_true_D = args.descriptions and not args.mapper  # Table 3, rows 2 and 4
+    data = open_training_data(args, parent, with_descriptions=needs_true_D)
+    train_set = ClipDataset(data.train, data.config, data.descriptions, args.seed, thin=True)
+
+    # F.2 line 1: ψ_dec is as mBART was pre-trained, and the other parts are as stage 1 left them.
     torch.manual_seed(args.seed)
-    if parent and not args.init_from:
-        model, tokenizer = parent.network(device, **vars(args))  # F.2 line 1: stage 1's weights; ψ_dec as pre-trained
-    else:
-        model, tokenizer = checkpoint.build(vars(args), device, fresh=True)
-        if parent and "psi_dm" in parent.initialise(model):
-            raise UserError(f"{parent.path} has no mapper that fits, and only pretrain.py trains one; start there.")
-    freeze(model.psi_dm, model.log_tau)  # F.2 line 2. τ has no part in this stage.
-    if args.freeze_visual:
+    tokenizer = Tokenizer(args.lm, data.lang)
+    model = MMSLT(data.config, load_lm(args.lm))
+    if parent is not None:  # --from-scratch has none
+        parent.load_into(model)
+
+    freeze(model.psi_dm)  # F.2 line 2
+    freeze(model.log_tau)  # τ has no part in this stage
+    if args.freeze_visual:  # Table C.6
         freeze(model.psi_vis)
-    if args.small_vocab:
-        model.vocab = tokenizer.vocabulary(train).to(device)
-    T, U = check_clips(train, dev, model, tokenizer)
-    slt = SLT(model, tokenizer, args)
-    memory.fit_to_device(model, args, T, U)  # ψ_vis takes the frames in chunks, if they do not fit at once
-    if ranks.SIZE > 1 and device.type == "cuda":
-        convert_sync_batchnorm(model)  # in place
+    if args.small_vocab:  # not in the paper
+        restrict_vocabulary(model, tokenizer, tokenizer.tokens_in(data.train))
+    slt = SLT(model, tokenizer, args).to(device)
 
-    optimizer = torch.optim.AdamW(decay_groups(slt, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # to clip, call its unscale_ first
-    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
-    steps = args.epochs * (len(train) // args.batch_size)
+    # Refuse clips that are too long, and let ψ_vis take as many frames at a time as fit in memory.
+    longest = check_clips(data, model, tokenizer, frames_to_use)
+    fit_to_device(model, args, longest)
+    batchnorm.synchronise(model)  # SyncBatchNorm, if there are several GPUs
 
-    # fmt: off
-    with open_state(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:  # resumes these too
-        net = DistributedDataParallel(slt, find_unused_parameters=True) if ranks.SIZE > 1 else slt
-        for epoch in range(state.epoch, args.epochs):                               # F.2 line 3
+    optimizer = torch.optim.AdamW(
+        decay_groups(slt, args.weight_decay), lr=args.lr, betas=(0.9, 0.98), eps=1e-9, fused=True
+    )
+    steps = args.epochs * (len(train_set) // args.batch_size)
+
+    # Mixed precision. Only fp16 needs its loss scaled, and otherwise the scaler does nothing.
+    dtype = ranks.autocast_type(args.precision)
+    autocast = torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+
+    # `state` logs and saves. If the run was stopped earlier, it restores all that it is given.
+    with open_state(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:
+        net: nn.Module = slt
+        if ranks.SIZE > 1:
+            net = DistributedDataParallel(slt, find_unused_parameters=True)
+
+        for epoch in range(state.epoch, args.epochs):  # F.2 line 3
             net.train()
-            for batch in loader.epoch(train, args, epoch, state.step):              # F.2 line 4
-                torch.manual_seed(ranks.step_seed(args.seed, state.step))           # for dropout
+            train_set.epoch = epoch
+            groups = shuffled_groups(len(train_set), args.batch_size, args.seed, epoch, state.step)
+
+            for batch in load_batches(train_set, groups, args.workers):  # F.2 line 4
+                state.start_step()
+                torch.manual_seed(ranks.step_seed(args.seed, state.step))  # for dropout
                 for group in optimizer.param_groups:
                     group["lr"] = cosine(state.step, steps, args.lr)
+
                 with autocast:
-                    losses = net(batch)                                             # F.2 lines 5-8, Eq. (7)
-                scaler.scale(losses["loss"]).backward()                             # DDP averages over the ranks
-                scaler.step(optimizer)                                              # F.2 line 9
+                    losses = net(batch)  # F.2 lines 5-8, and Eq. (7)
+
+                # F.2 line 9
+                scaler.scale(losses["loss"]).backward()  # DDP averages the ranks' gradients
+                scaler.step(optimizer)
                 scaler.update()
-                state.record(losses, batch.waited)                                  # state.step += 1; logs and saves
+
+                state.end_step(losses)  # adds 1 to state.step
                 optimizer.zero_grad()
-            scores, examples = dev_scores(model, tokenizer, dev, loader, args)
-            state.end_epoch(scores, score=scores["dev_bleu4"], examples=examples)   # F.2 line 12: keeps the best
-    # fmt: on
+
+            # F.2 line 12: the output is the epoch with the highest dev BLEU-4.
+            scores, examples = validate(model, tokenizer, data, args)
+            state.end_epoch(scores, merit=scores["dev_bleu4"], examples=examples)
 
 
-def dev_scores(model: MMSLT, tokenizer: Tokenizer, dev: list[Clip], loader: Loader, args: Options) -> tuple[dict, list]:
-    """Translate the dev split with an eval-mode copy of the model, each rank its share, and score it as one corpus."""
-    ranks.broadcast_batchnorm(model)
-    translations = Translator(model, tokenizer, args.max_new_tokens, args.beams).split(dev, loader)
-    scores = score(texts := [translation.text for translation in translations], [clip.text for clip in dev])
-    examples = [(clip.text, text) for clip, text in zip(dev[:3], texts, strict=False)]
+def validate(
+    model: MMSLT, tokenizer: Tokenizer, data: TrainingData, args: Options
+) -> tuple[dict[str, float], list[tuple[str, str]]]:
+    """Translate and score the dev split. Also returns three references, with their translations."""
+    batchnorm.copy_from_first_rank(model)
+    translator = Translator(model, tokenizer, args.max_new_tokens, args.beams, workers=args.workers)
+    hypotheses = translator.translate_split(data.dev, data.descriptions)
+    references = [clip.text for clip in data.dev]
+
+    scores = score(hypotheses, references)
+    examples = list(zip(references, hypotheses, strict=True))[:3]
     return {"dev_bleu4": scores["bleu4"], "dev_rouge_l": scores["rouge_l"]}, examples
 
 

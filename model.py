@@ -1,77 +1,189 @@
-"""The networks of MMSLT: Eqs. (1), (3) and (4). This file imports no sibling, so it can be copied out alone.
+"""The networks of MMSLT: Eqs. (1), (3) and (4). This file imports no sibling, so it can be copied.
 
     lm = AutoModelForSeq2SeqLM.from_pretrained(Config.lm)
     out = MMSLT(Config(), lm)(frames, lengths)
 
-Start reading at `MMSLT.encode`. The letters in the shape comments are the paper's, but for S, N and U (its T̄):
+Start reading at `MMSLT.encode`. The shape comments of all the files use these letters:
 
-    B   clips in a batch           S   side of a frame (224)     C   width of a visual feature (512)
-    T   frames in one clip         U   tokens in a sentence      C̄   width of a description feature (768)
-    N   frames in a batch, ΣT      T'  ⌈T/4⌉ + 1                 C'  width of the language model (1024)
+    B   clips in a batch            C   width of a visual feature (512)
+    T   frames in one clip          C̄   width of a description feature (768)
+    N   frames in a batch, ΣT       C'  width of the language model (1024)
+    S   side of a frame (224)       T'  steps of a clip after the adapter, ⌈T/4⌉ + 1
+    U   tokens in a sentence
 
-The clips of a batch lie end to end, (N, ...), until the adapter is done, so no statistic sees padding.
+The paper calls U "T̄", and uses N for the number of clips in the data set.
+
+Clips differ in length. So a batch holds their frames end to end, as N rows, with a list of each
+clip's T. They are padded only on leaving the adapter, and so no BatchNorm sees any padding.
 """
 
 import copy
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
-import numpy as np
-import timm
+from typing import Any, Literal, NamedTuple, Self
+
 import torch
 import torch.nn.functional as F
+import torchvision
+from huggingface_hub import hf_hub_download
+from peft import LoraConfig, inject_adapter_in_model
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts, noop_context_fn
-
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj", "q", "k", "v", "o")  # of an attention, in mBART and in T5
+from transformers import PreTrainedModel
 
 
-@dataclass
-class Config:
-    """The paper's network. An annotated field is also a flag of both stages, and is stored in their checkpoints."""
+@dataclass(frozen=True)
+class NetworkOptions:
+    """The defaults are the paper's network. Each field is a flag of both training scripts."""
 
-    lm: Annotated[str, "language model: a Hugging Face ID or a folder"] = "facebook/mbart-large-50-many-to-many-mmt"
-    backbone: Annotated[str, "ψ_vis: one of torchvision's ResNets, or timm/NAME for any of timm's models"] = "resnet18"
-    imagenet: Annotated[bool, "start ψ_vis from its pre-trained weights"] = True
-    image_size: Annotated[int, "S, the side of the crop that ψ_vis sees", ">= 32"] = 224
-    descriptions: Annotated[bool, "use descriptions (Table 3)"] = True
-    mapper: Annotated[bool, "put ψ_dm's prediction D̂ in the place of the true D (Table 3)"] = True
-    video: Annotated[bool, "use the video, which ψ_dm needs too (Table 4)"] = True
-    lora: Annotated[Literal["both", "encoder", "decoder", "none"], "where LoRA goes (Table C.3)"] = "both"
-    temporal: Annotated[Literal["joint", "separate"], "one convolution for V ⊕ D̂, or one each (Table C.4)"] = "joint"
-    description_width: int = 768  # C̄, which the description encoder decides
-    frame_rate: float | None = None  # of the training clips, and so of whatever the network is shown
-    aspect: float | None = None  # likewise their width over their height
+    lm: str = "facebook/mbart-large-50-many-to-many-mmt"
+    """The language model: a Hugging Face ID or a folder."""
+    backbone: str = "resnet18"
+    """ψ_vis: one of torchvision's ResNets, or timm/NAME for any of timm's models."""
+    imagenet: bool = True
+    """Start ψ_vis from its pre-trained weights."""
+    image_size: int = 224
+    """S, the side of the crop that ψ_vis sees."""
+    descriptions: bool = True
+    """Use descriptions (Table 3)."""
+    mapper: bool = True
+    """Give the adapter ψ_dm's prediction D̂. Without a mapper it gets the true D (Table 3)."""
+    video: bool = True
+    """Use the video. Without it, only the true D is left (Table 4)."""
+    lora: Literal["both", "encoder", "decoder", "none"] = "both"
+    """Where LoRA goes (Table C.3)."""
+    temporal: Literal["joint", "separate"] = "joint"
+    """Convolve V ⊕ D̂ as one, or V and D̂ each on its own (Table C.4)."""
+
+
+@dataclass(frozen=True)
+class Config(NetworkOptions):
+    """The options, and what the training data decides. A checkpoint stores all of it."""
+
+    description_width: int = 768
+    """C̄, the width of ψ_de's features."""
+    frame_rate: float | None = None
+    """The training clips' frames a second. data.py brings every clip to this rate."""
+    aspect: float | None = None
+    """The training clips' width over their height. data.py crops every clip to this shape."""
+
+
+class Output(NamedTuple):
+    D_hat: Tensor | None  # (N, C̄), or None in the ablations without a mapper
+    SE: Tensor  # (B, T', C')
+    M: Tensor  # (B, T', C')
+    mask: Tensor  # (B, T'), False on padding
+
+
+class MMSLT(nn.Module):
+    """Fig. 4b. `lm` is a pre-trained encoder-decoder, whose halves become ψ_enc and ψ_dec."""
+
+    def __init__(self, config: Config, lm: PreTrainedModel) -> None:
+        super().__init__()
+        self.config = config
+        C_bar = config.description_width
+        C_prime = lm.config.d_model
+
+        # The paper's network has every part. An ablation leaves some of them None.
+        self.psi_vis: VisualEncoder | None = None
+        self.psi_dm: nn.Sequential | None = None
+        widths = []  # of the adapter's inputs
+        if config.video:
+            self.psi_vis = VisualEncoder(config)
+            C = self.psi_vis.width
+            widths.append(C)
+        if config.descriptions:
+            widths.append(C_bar)
+        if config.descriptions and config.mapper:
+            self.psi_dm = mlp(C, C_prime, C_bar)
+        self.psi_ma = ModalityAdapter(widths, C_prime, joint=config.temporal == "joint")
+
+        # The language model's own weights are frozen. Of ψ_enc and ψ_dec, only LoRA trains.
+        self.lm = lm.requires_grad_(False)
+        if config.lora in ("both", "encoder"):
+            add_lora(self.psi_enc)
+        if config.lora in ("both", "decoder"):
+            add_lora(self.psi_dec)
+
+        # τ of Eq. (5). It is learned as a logarithm, which keeps it positive.
+        self.log_tau = nn.Parameter(torch.tensor(0.07).log())
+
+    @property
+    def psi_enc(self) -> PreTrainedModel:
+        return self.lm.get_encoder()
+
+    @property
+    def psi_dec(self) -> PreTrainedModel:
+        return self.lm.get_decoder()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Output:
+        """To call the model is to encode. Both stages do that, and so does translation."""
+        return self.encode(*args, **kwargs)
+
+    def encode(self, frames: Tensor, lengths: list[int], D: Tensor | None = None) -> Output:
+        """From the video SV to the multimodal feature M.
+
+        frames: uint8 (N, 3, S, S). lengths: each clip's T.
+        D: (N, C̄), the true description features, which only an ablation without a mapper reads.
+        """
+        features = []
+        D_hat = None
+        if self.psi_vis is not None:
+            V = self.psi_vis(frames)  # (N, C), Eq. (1)
+            features.append(V)
+        if self.psi_dm is not None:
+            D_hat = self.psi_dm(V)  # (N, C̄), Eq. (1)
+            features.append(D_hat)
+        elif self.config.descriptions:  # Table 3, rows 2 and 4
+            features.append(D)
+
+        V_and_D = torch.cat(features, dim=1)  # (N, C + C̄), V ⊕ D̂
+        SE, mask = self.psi_ma(V_and_D, lengths)  # (B, T', C'), Eq. (3)
+
+        # SE goes in where the embeddings of a sentence's tokens would.
+        encoded = self.psi_enc(inputs_embeds=SE, attention_mask=mask)
+        M = encoded.last_hidden_state  # (B, T', C'), Eq. (4)
+        return Output(D_hat, SE, M, mask)
+
+    def decode(self, M: Tensor, mask: Tensor, SL: Tensor, **options: Any) -> Tensor:
+        """ψ_dec: after each token of SL, (B, U), the logits of the next, (B, U, vocabulary).
+
+        Given `encoder_outputs`, the language model runs only its decoder and its output layer.
+        Beam search calls this too, and passes its cache of earlier tokens in `options`.
+        """
+        out = self.lm(encoder_outputs=(M,), attention_mask=mask, decoder_input_ids=SL, **options)
+        return out.logits
 
 
 def mlp(width_in: int, width_hidden: int, width_out: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(width_in, width_hidden), nn.ReLU(), nn.Linear(width_hidden, width_out))
+    """Two layers. This is all of ψ_dm, and the end of ψ_ma."""
+    return nn.Sequential(
+        nn.Linear(width_in, width_hidden),
+        nn.ReLU(),
+        nn.Linear(width_hidden, width_out),
+    )
+
+
+def add_lora(side: PreTrainedModel) -> None:
+    """In every attention, peft turns each frozen projection W x into W x + (α/r) B A x."""
+    projections = ["q_proj", "k_proj", "v_proj", "out_proj"]
+    projections += ["q", "k", "v", "o"]  # T5's names for them
+    lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=projections)
+    inject_adapter_in_model(lora, side)
 
 
 def average(x: Tensor, mask: Tensor) -> Tensor:
-    """Average pooling over the real steps of each sequence, the tilde of M̃ and L̃: (B, steps, C') -> (B, C')."""
-    return (x.float() * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+    """The tilde of M̃ and L̃: each sequence's mean, without padding. (B, steps, C') -> (B, C')."""
+    total = (x.float() * mask.unsqueeze(2)).sum(dim=1)
+    real_steps = mask.sum(dim=1, keepdim=True)
+    return total / real_steps
 
 
-def create_backbone(config: Config) -> tuple[Any, int]:
-    """An image model without its classifier, and its width C. timm's tag tv_in1k has torchvision's IMAGENET1K_V1."""
-    name, S = config.backbone.removeprefix("timm/"), config.image_size
-    options: dict[str, Any] = {}
-    if name == config.backbone:
-        name, options = f"{name}.tv_in1k", {"zero_init_last": False}
-    if timm.get_pretrained_cfg_value(name, "fixed_input_size"):  # a ViT fits its position embeddings to S
-        options = {"img_size": S}
-    backbone = timm.create_model(name, pretrained=config.imagenet, num_classes=0, **options)
-    width = backbone.eval()(torch.zeros(1, 3, S, S)).shape[1]
-    return backbone.train().to(memory_format=torch.channels_last), width
-
-
-def keep_convolutions(context: Any, operator: Any, *args: Any, **options: Any) -> bool:
-    """Keep a convolution's output, unless its input is RGB (large and cheap) or it has a bias (ReLU may overwrite)."""
-    return operator is torch.ops.aten.convolution.default and args[0].shape[1] > 3 and args[2] is None
+def freeze(part: nn.Module | nn.Parameter | None) -> None:
+    """Stop updating a part, if the network has it. Gradients still flow through it."""
+    if part is not None:
+        part.requires_grad_(False)
 
 
 class VisualEncoder(nn.Module):
@@ -82,199 +194,146 @@ class VisualEncoder(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.backbone, self.width = create_backbone(config)
-        for name in ("mean", "std"):
-            self.register_buffer(name, 255 * torch.tensor(self.backbone.pretrained_cfg[name]).view(3, 1, 1), False)
-        self.plan: Callable[[int], list[str]] = lambda N: ["all"]  # one chunk, unless support/memory.py plans more
+        if config.backbone.startswith("timm/"):  # not in the paper
+            backbone = timm_backbone(config)
+        else:
+            backbone = torchvision_backbone(config)
+        self.backbone = backbone.network
+        self.width = backbone.width
 
-    def features(self, frames: Tensor, update_statistics: bool = True) -> Tensor:
-        """uint8 (N, 3, S, S) -> (N, C). To leave its running statistics as they are, BatchNorm is given copies."""
-        copies = {} if update_statistics else {name: x.clone() for name, x in self.backbone.named_buffers()}
-        pixels = (frames.contiguous(memory_format=torch.channels_last) - self.mean) / self.std
-        return torch.func.functional_call(self.backbone, copies, pixels)
+        # For each colour, on the scale of uint8 pixels.
+        mean = 255 * torch.tensor(backbone.mean).view(3, 1, 1)
+        std = 255 * torch.tensor(backbone.std).view(3, 1, 1)
+        self.register_buffer("mean", mean, persistent=False)
+        self.register_buffer("std", std, persistent=False)
 
     def forward(self, frames: Tensor) -> Tensor:
-        """`features`, in n chunks if need be, because the activations of 16 clips take 37 GB in float32.
+        """uint8 (N, 3, S, S) -> (N, C)"""
+        pixels = frames.to(self.mean.dtype, copy=True)
+        pixels -= self.mean  # in place, because a batch's pixels take a gigabyte
+        pixels /= self.std
+        return self.backbone(pixels)
 
-        Chunk i is every n-th frame from i, so its BatchNorm sees all the clips. The plan says which activations
-        each chunk keeps: "all", "convolutions" or "none". The backward pass computes the others again.
-        """
-        V, n = torch.empty(len(frames), self.width, device=frames.device), len(plan := self.plan(len(frames)))
-        lean = partial(create_selective_checkpoint_contexts, keep_convolutions)
-        for i, keeps in enumerate(plan):
-            torch.clear_autocast_cache()  # so each chunk casts the weights itself, as it will if it is computed again
-            if keeps == "all":
-                V[i::n] = self.features(frames[i::n], update_statistics=i == n - 1)  # once a step
-            else:
-                context = lean if keeps == "convolutions" else noop_context_fn
-                V[i::n] = checkpoint(self.features, frames[i::n], False, use_reentrant=False, context_fn=context)
-        return V
+    def train(self, mode: bool = True) -> Self:
+        """A frozen ψ_vis (Table C.6) stays in eval mode, so its BatchNorm is frozen too."""
+        is_trained = any(weight.requires_grad for weight in self.parameters())
+        return super().train(mode and is_trained)
 
 
-def take(x: Tensor, lengths: list[int], steps: Sequence[Sequence[int]]) -> Tensor:
-    """These steps of each clip in x, (ΣT, width), in one gather. A step outside its clip repeats the nearest edge."""
-    starts = np.cumsum([0, *lengths[:-1]])
-    rows = [start + np.clip(t, 0, T - 1) for start, T, t in zip(starts, lengths, steps, strict=True)]
-    return x.index_select(0, torch.from_numpy(np.concatenate(rows)).to(x.device, non_blocking=True))
+class ModalityAdapter(nn.Module):
+    """ψ_ma: convolutions over time, and then an MLP. `widths` is [C, C̄].
+
+    Sec. A describes one convolution block, but Table E.2's 13.90M parameters take two.
+    """
+
+    def __init__(self, widths: list[int], width_out: int, joint: bool) -> None:
+        super().__init__()
+        # The paper has one branch, for V ⊕ D̂. Table C.4 gives V and D̂ one each.
+        self.widths = [sum(widths)] if joint else widths
+        self.branches = nn.ModuleList()
+        for width in self.widths:
+            first = TemporalBlock(width, width_out)
+            second = TemporalBlock(width_out, width_out)
+            self.branches.append(nn.Sequential(first, second))
+        self.mlp = mlp(len(self.branches) * width_out, width_out, width_out)
+
+    def forward(self, x: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
+        """(N, C + C̄) -> SE, (B, T', C'), padded to the longest clip, and its mask, (B, T')."""
+        inputs = x.split(self.widths, dim=1)  # in the paper, just x
+        outputs = []
+        for branch, columns in zip(self.branches, inputs, strict=True):
+            clips = columns.split(lengths)  # each (T, C + C̄)
+            clips = [repeat_edges(clip) for clip in clips]  # each (4⌈T/4⌉ + 16, C + C̄)
+            clips = branch(clips)  # each (T', C')
+            outputs.append(pad_sequence(clips, batch_first=True))  # (B, T', C')
+        SE = self.mlp(torch.cat(outputs, dim=2))
+
+        real_steps = [x.new_ones(len(clip), dtype=torch.bool) for clip in clips]
+        mask = pad_sequence(real_steps, batch_first=True)  # pads with False
+        return SE, mask
+
+
+def repeat_edges(clip: Tensor) -> Tensor:
+    """Repeat a clip's first and last steps until it has 4⌈T/4⌉ + 16, as the authors' code does.
+
+    Each block takes t steps to (t - 4) / 2. So the two leave ⌈T/4⌉ + 1, however short the clip.
+    """
+    T = len(clip)
+    to_multiple_of_4 = 4 * math.ceil(T / 4) - T
+    before = clip[:1].repeat(8, 1)
+    after = clip[-1:].repeat(8 + to_multiple_of_4, 1)
+    return torch.cat([before, clip, after])
 
 
 class TemporalBlock(nn.Module):
-    """Conv1d, BatchNorm, ReLU and max-pooling (Sec. A), on clips that lie end to end."""
+    """Conv1d, BatchNorm, ReLU and max-pooling, over time (Sec. A)."""
 
     def __init__(self, width_in: int, width_out: int) -> None:
         super().__init__()
         self.conv = nn.Conv1d(width_in, width_out, kernel_size=5)
         self.norm = nn.BatchNorm1d(width_out)
 
-    def forward(self, x: Tensor, lengths: list[int]) -> tuple[Tensor, list[int]]:
-        """Each clip goes from (t, width) to ((t - 4) / 2, C'). t is even, so no pair is pooled across two clips."""
-        x = take(self.conv(x.T).T, lengths, [range(t - 4) for t in lengths])  # without the windows that span two clips
-        return F.max_pool1d(self.norm(x).relu().T, 2).T, [(t - 4) // 2 for t in lengths]
+    def forward(self, clips: list[Tensor]) -> list[Tensor]:
+        """Each clip goes from (t, width_in) to ((t - 4) / 2, width_out)."""
+        # Convolution and pooling want time as the last axis, hence each transpose.
+        clips = [self.conv(clip.T).T for clip in clips]  # each (t - 4, width_out)
+        lengths = [len(clip) for clip in clips]
+
+        # BatchNorm takes its statistics over the steps of all the clips together.
+        steps = F.relu(self.norm(torch.cat(clips)))
+
+        return [F.max_pool1d(clip.T, kernel_size=2).T for clip in steps.split(lengths)]
 
 
-class ModalityAdapter(nn.Module):
-    """ψ_ma: convolutions over time, then an MLP. Table E.2's 13.90M parameters take two blocks; Sec. A names one."""
+class TextEncoder(nn.Module):
+    """ψ_te: a frozen copy of the language model's encoder. Make it before MMSLT adds LoRA."""
 
-    def __init__(self, widths: list[int], width_out: int, joint: bool) -> None:
+    def __init__(self, lm: PreTrainedModel) -> None:
         super().__init__()
-        self.widths = [sum(widths)] if joint else widths  # the paper has one branch, for V ⊕ D̂
-        blocks = ([TemporalBlock(width, width_out), TemporalBlock(width_out, width_out)] for width in self.widths)
-        self.branches: Any = nn.ModuleList(map(nn.ModuleList, blocks))
-        self.mlp = mlp(len(self.widths) * width_out, width_out, width_out)
+        # The table of token embeddings takes a gigabyte, so `memo` tells deepcopy to share it.
+        table = lm.get_input_embeddings().weight
+        self.encoder = copy.deepcopy(lm.get_encoder(), memo={id(table): table})
+        freeze(self.encoder)
 
-    def forward(self, x: Tensor, lengths: list[int]) -> Tensor:
-        """(N, C + C̄) -> (B, T', C'), padded to the longest clip"""
-        # Copies of its edges bring a clip to 4⌈T/4⌉ + 16 steps, of which the two blocks leave T', for any T ≥ 1.
-        steps = [range(-8, 4 * math.ceil(T / 4) + 8) for T in lengths]
-        x, lengths, outputs = take(x, lengths, steps), [len(each) for each in steps], []
-        for (first, second), part in zip(self.branches, x.split(self.widths, dim=1), strict=True):
-            y, T_prime = second(*first(part, lengths))  # (ΣT', C'), and each clip's T'
-            padded = take(y, T_prime, [range(max(T_prime))] * len(T_prime))  # a short clip repeats its last step
-            outputs.append(padded.unflatten(0, (len(T_prime), -1)))  # (B, T', C')
-        return self.mlp(torch.cat(outputs, dim=2))
+    @torch.no_grad()
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """Token ids, (B, U) -> L, (B, U, C')."""
+        self.encoder.eval()  # no dropout, even while the other parts train
+        return self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
 
 
-class LoRA(nn.Module):
-    """A frozen layer W, adapted: W x + (α/r) B A x. B starts at zero. A and B have the names that peft gives them."""
-
-    def __init__(self, W: nn.Linear, r: int = 16, alpha: float = 32, dropout: float = 0.1) -> None:
-        super().__init__()
-        self.base_layer, self.scale, self.dropout = W, alpha / r, dropout
-        self.lora_A: Any = nn.ModuleDict({"default": nn.Linear(W.in_features, r, bias=False)})
-        self.lora_B: Any = nn.ModuleDict({"default": nn.Linear(r, W.out_features, bias=False)})
-        nn.init.zeros_(*self.lora_B.parameters())
-
-    def forward(self, x: Tensor) -> Tensor:
-        """(..., width in) -> (..., width out). Dropout applies to A's input alone."""
-        rows, A, B = x.flatten(0, -2), self.lora_A.default, self.lora_B.default
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):  # to cast A and B costs more than it saves
-            update = B(A(F.dropout(rows.float(), self.dropout, self.training)))
-        return self.base_layer(rows).add_(update, alpha=self.scale).unflatten(0, x.shape[:-1])
+class Backbone(NamedTuple):
+    network: nn.Module  # an image model without its classifier
+    width: int  # C
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # how it wants each colour normalised;
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)  # the defaults are ImageNet's
 
 
-@torch.no_grad()
-def psi_te(psi_enc: nn.Module, sentences: Sequence[Sequence[int]]) -> Tensor:
-    """ψ_te, which is ψ_enc without LoRA or dropout: token ids -> L̃, (sentences, C')."""
-    weights, L_tilde = list(psi_enc.parameters()), []
-    encoder = copy.deepcopy(psi_enc, memo={id(weight): weight for weight in weights}).eval()  # it shares the weights
-    for layer in (layer for layer in encoder.modules() if isinstance(layer, LoRA)):
-        layer.scale = 0
-    for i in range(0, len(sentences), 64):
-        ids = pad_sequence([torch.tensor(ids) for ids in sentences[i : i + 64]], True, -1).to(weights[0].device)
-        L_tilde.append(average(encoder(ids.clamp(min=0), attention_mask=ids >= 0).last_hidden_state, ids >= 0))
-    return torch.cat(L_tilde)
+def torchvision_backbone(config: Config) -> Backbone:
+    resnet = torchvision.models.get_model(config.backbone)
+    if config.imagenet:
+        resnet.load_state_dict(load_file(imagenet_file(config.backbone)))
+    width = resnet.fc.in_features
+    resnet.fc = nn.Identity()
+    return Backbone(resnet, width)
 
 
-def attention_bias(allowed: Tensor, like: Tensor) -> Tensor:
-    """(B, queries, keys) -> (B, 1, queries, keys), 0 or -∞. transformers would wait for the GPU to inspect a mask."""
-    return like.new_zeros(allowed.shape).masked_fill(~allowed, -math.inf)[:, None]
+def imagenet_file(name: str) -> str:
+    """torchvision's IMAGENET1K_V1 weights, from the hub that all the other weights come from."""
+    return hf_hub_download(f"timm/{name}.tv_in1k", "model.safetensors")
 
 
-class Output(NamedTuple):
-    D_hat: Tensor | None  # (N, C̄), Eq. (1)
-    SE: Tensor  # (B, T', C'), Eq. (3)
-    M: Tensor  # (B, T', C'), Eq. (4)
-    mask: Tensor  # (B, T'), False on padding
-    logits: Tensor | None  # (B, U, vocabulary), for Eq. (7)
+def timm_backbone(config: Config) -> Backbone:
+    import timm  # only here, because the paper's network does not need it
 
+    name = config.backbone.removeprefix("timm/")
+    S = config.image_size
+    options = {}
+    if timm.get_pretrained_cfg_value(name, "fixed_input_size"):
+        options["img_size"] = S  # a ViT then fits its position embeddings to S
+    network = timm.create_model(name, pretrained=config.imagenet, num_classes=0, **options)
 
-class MMSLT(nn.Module):
-    """Fig. 4b. `lm` is a pre-trained encoder-decoder, which becomes ψ_enc and ψ_dec."""
-
-    vocab: Tensor | None  # the token ids that ψ_dec may write, sorted; None for all
-
-    def __init__(self, config: Config, lm: Any) -> None:
-        super().__init__()
-        self.config = config
-        C_bar, C_prime = config.description_width, lm.config.d_model
-        self.psi_vis = VisualEncoder(config) if config.video else None
-        C = self.psi_vis.width if self.psi_vis else 0
-        self.psi_dm = mlp(C, C_prime, C_bar) if config.descriptions and config.mapper else None
-        widths = ([C] if config.video else []) + ([C_bar] if config.descriptions else [])
-        self.psi_ma = ModalityAdapter(widths, C_prime, joint=config.temporal == "joint")
-
-        self.lm = lm.requires_grad_(False)
-        from_hub = {id(x) for x in lm.state_dict(keep_vars=True).values()}
-        for name, side in {"encoder": self.psi_enc, "decoder": self.psi_dec}.items():
-            for module in list(side.modules()) if config.lora in ("both", name) else []:
-                for projection in filter(partial(hasattr, module), PROJECTIONS):
-                    setattr(module, projection, LoRA(getattr(module, projection)))
-        # The names that a checkpoint can leave out for as long as nothing trains them.
-        self.pretrained = {name for name, x in self.state_dict(keep_vars=True).items() if id(x) in from_hub}
-        self.log_tau = nn.Parameter(torch.tensor(0.07).log())  # τ of Eq. (5)
-        self.register_buffer("vocab", None)
-
-    @property
-    def psi_enc(self) -> Any:
-        return self.lm.get_encoder()
-
-    @property
-    def psi_dec(self) -> Any:
-        return self.lm.get_decoder()
-
-    def forward(self, frames: Tensor, lengths: list[int], SL: Tensor | None = None, **streams: Tensor) -> Output:
-        """frames: uint8 (N, 3, S, S). lengths: each clip's T. streams: what else `encode` takes, each (N, ...).
-
-        SL: (B, U), the sentences from their start token on. With it, ψ_dec predicts each next token.
-        """
-        V = self.psi_vis(frames) if self.psi_vis else None  # (N, C), Eq. (1)
-        out = self.encode(lengths, V, **streams)
-        if SL is None:
-            return out
-        earlier = SL.new_ones(1, SL.shape[1], SL.shape[1], dtype=torch.bool).tril()  # a token sees none after it
-        own, cross = attention_bias(earlier, out.SE), attention_bias(out.mask[:, None], out.SE)
-        states = self.psi_dec(SL, own, out.M, cross, use_cache=False).last_hidden_state  # (B, U, C')
-        if getattr(self.lm.config, "scale_decoder_outputs", False):  # as T5 does
-            states = states / math.sqrt(states.shape[2])
-        return out._replace(logits=F.linear(states, *self.output_layer()))
-
-    def encode(self, lengths: list[int], V: Tensor | None = None, D: Tensor | None = None) -> Output:
-        """The true descriptions D, (N, C̄), are used only where there is no mapper."""
-        # fmt: off
-        D_hat = self.psi_dm(V) if self.psi_dm else D                                # (N, C̄)       Eq. (1)
-        both = torch.cat([x for x in (V, D_hat) if x is not None], dim=1)           # (N, C + C̄)   V ⊕ D̂
-        SE = self.psi_ma(both, lengths)                                             # (B, T', C')  Eq. (3)
-        steps = torch.tensor([math.ceil(T / 4) + 1 for T in lengths])               # (B,)         each clip's T'
-        mask = (torch.arange(SE.shape[1]) < steps[:, None]).to(SE.device, non_blocking=True)
-        bias = attention_bias(mask[:, None], SE)                                    # no step attends to padding
-        M = self.psi_enc(inputs_embeds=SE, attention_mask=bias).last_hidden_state   # (B, T', C')  Eq. (4)
-        # fmt: on
-        return Output(D_hat, SE, M, mask, None)
-
-    def output_layer(self) -> tuple[Tensor, Tensor]:
-        """The frozen weight and bias that turn ψ_dec's states into logits."""
-        weight = self.lm.lm_head.weight
-        bias = getattr(self.lm, "final_logits_bias", weight.new_zeros(len(weight))).flatten()  # M2M-100 has none
-        return (weight, bias) if self.vocab is None else (weight[self.vocab], bias[self.vocab])
-
-    def train(self, mode: bool = True) -> "MMSLT":
-        super().train(mode)
-        if self.psi_vis and not next(self.psi_vis.parameters()).requires_grad:
-            self.psi_vis.eval()  # a frozen ψ_vis keeps its BatchNorm statistics too
-        return self
-
-
-def freeze(*parts: nn.Module | nn.Parameter | None) -> None:
-    """Stop updating these parts. Gradients still flow through them. A part that an ablation removed is None."""
-    for part in (part for part in parts if part is not None):
-        part.requires_grad_(False)
+    # The width is that of its output for one black frame.
+    output = network.eval()(torch.zeros(1, 3, S, S))
+    pretrained = network.pretrained_cfg
+    return Backbone(network.train(), output.shape[1], pretrained["mean"], pretrained["std"])

@@ -1,193 +1,256 @@
-"""Stage 1, multimodal-language pre-training (MMLP): Algorithm F.1 and Eqs. (2), (5) and (6).
+"""Stage 1, multimodal-language pre-training (MMLP): Algorithm F.1, and Eqs. (2), (5) and (6).
 
     torchrun --nproc_per_node 4 pretrain.py     the paper's run
     python pretrain.py --data DIR --lang en     your own data, on one GPU or a CPU
 
-Start reading at `main`. The shape letters are defined in model.py.
+Start reading at `main`. The shape letters are defined in model.py. Under torchrun there is one
+process, called a rank, for each GPU. Each rank runs this script on its share of every batch.
+
 The same command resumes a run, so after you edit the code, give it a new --out.
 """
 
-import json
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
-import numpy as np
+from typing import Any, ClassVar, Literal
+
 import torch
 import torch.nn.functional as F
-from timm.layers import convert_sync_batchnorm
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from data import Batch, Loader, open_training_data
-from model import MMSLT, average, freeze, psi_te
-from support import checkpoint, files, memory, ranks
-from support.cli import LEADER, UserError, command
-from support.language import Tokenizer, check_clips
-from support.state import RunOptions, open_parent, open_state
-from support.video import Clip
+from torch.utils.data import BatchSampler
+
+from data import Batch, ClipDataset, frames_to_use, load_batches, shuffled_groups
+from model import MMSLT, TextEncoder, average, freeze
+from support import batchnorm, cli, ranks
+from support.errors import UserError
+from support.language import Tokenizer, load_lm
+from support.options import require_not_negative, require_positive
+from support.reading.limits import check_clips
+from support.reading.training_data import open_training_data
+from support.runs import diagnostics
+from support.runs.diagnostics import DevScores, Features
+from support.runs.options import RunOptions
+from support.runs.settings import settle_stage_1
+from support.runs.state import open_state
+from support.runs.warm_start import warm_start
+from support.speed.planning import fit_to_device
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(RunOptions):
-    stage = "pretrain"
-    epochs: Annotated[int, "passes over the training clips", "> 0"] = 80
-    batch_size: Annotated[int, "B of Eq. (5), over all ranks together", "> 0"] = 16
-    lr: Annotated[float, "the learning rate that the cosine starts from", "> 0"] = 1e-4
-    weight_decay: Annotated[float, "of AdamW", ">= 0"] = 0.2
-    lam: Annotated[float, "λ of Eq. (6) (Fig. C.1)", ">= 0"] = 0.1
-    align: Annotated[Literal["encoder", "adapter", "none"], "align M, SE (Table C.5) or nothing (Table 3)"] = "encoder"
-    start_at_mean: Annotated[bool, "let ψ_dm start by predicting the mean D, which the paper does not"] = False
-    dm_loss: Annotated[Literal["l2", "kl"], "the mapper's loss (Table C.7)"] = "l2"
+    """Sec. A's settings. RunOptions adds the flags for the network, the data and the machine."""
 
-    def __post_init__(self) -> None:
+    stage: ClassVar[str] = "pretrain"
+
+    epochs: int = 80
+    """Passes over the training clips."""
+    batch_size: int = 16
+    """B of Eq. (5), over all ranks together."""
+    lr: float = 1e-4
+    """The learning rate that the cosine starts from."""
+    weight_decay: float = 0.2
+    """AdamW's weight decay."""
+    lam: float = 0.1
+    """λ of Eq. (6) (Fig. C.1)."""
+    align: Literal["encoder", "adapter", "none"] = "encoder"
+    """What Eq. (5) aligns with the sentence: M, or SE (Table C.5), or nothing (Table 3)."""
+    dm_loss: Literal["l2", "kl"] = "l2"
+    """The mapper's loss (Table C.7)."""
+    start_at_mean: bool = False
+    """Let ψ_dm start by predicting the mean D, which the paper does not."""
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "epochs", "batch_size", "lr")
+        require_not_negative(self, "weight_decay", "lam")
         if self.align != "none" and self.batch_size == 1:
-            raise UserError("with --batch-size 1 a clip has no other to be told from, so Eq. (5) is always zero.")
-        if self.align == "none" and not (self.descriptions and self.mapper and self.lam):
-            raise UserError("without alignment and L_DM stage 1 has no loss; use finetune.py --from-scratch.")
+            raise UserError("with --batch-size 1 there is no contrast, so Eq. (5) is always zero.")
+        has_loss_dm = self.descriptions and self.mapper and self.lam > 0
+        if self.align == "none" and not has_loss_dm:
+            raise UserError("that leaves stage 1 without a loss; use finetune.py --from-scratch.")
 
 
 def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "l2") -> Tensor:
-    """Eq. (2): the mean over a clip's frames of ‖D̂ - D‖², then the mean over the clips. D̂ and D are (N, C̄)."""
-    if kind == "kl":  # Table C.7: KL(softmax D ‖ softmax D̂), times C̄ to be on the scale of a sum over C̄ squares
-        distance = D.shape[1] * (D.softmax(1) * (D.log_softmax(1) - D_hat.float().log_softmax(1))).sum(1)
-    else:
-        distance = (D_hat.float() - D).square().sum(1)  # (N,)
-    T = torch.from_numpy(np.repeat(lengths, lengths)).to(D.device, non_blocking=True)  # (N,), of each frame's clip
-    return (distance / T).sum() / len(lengths)
+    """Eq. (2), L_DM: ‖D̂ - D‖², averaged over each clip's frames, and then over the clips."""
+    D_hat = D_hat.float()  # (N, C̄), as D is. Autocast may have made it 16-bit.
+    distances = (D_hat - D).square().sum(dim=1)  # (N,)
+    if kind == "kl":  # Table C.7
+        distances = kl_distances(D_hat, D)
+    clip_means = [clip.mean() for clip in distances.split(lengths)]
+    return torch.stack(clip_means).mean()
+
+
+def kl_distances(D_hat: Tensor, D: Tensor) -> Tensor:
+    """Table C.7: each frame's KL(softmax D ‖ softmax D̂), times C̄, which Eq. (6) divides by."""
+    log_p = D.log_softmax(dim=1)
+    log_q = D_hat.log_softmax(dim=1)
+    divergences = (log_p.exp() * (log_p - log_q)).sum(dim=1)
+    return D.shape[1] * divergences
 
 
 def similarity(M_tilde: Tensor, L_tilde: Tensor) -> Tensor:
-    """sim(M̃_j, L̃_k), the cosine, for each clip j and sentence k: (B, B)."""
-    with torch.autocast(M_tilde.device.type, enabled=False):  # 1/τ would magnify the rounding of half floats
+    """sim(M̃_j, L̃_k), the cosine, for each clip j and sentence k. Two (B, C') -> (B, B)."""
+    # In float32, because 1/τ would magnify the rounding of 16-bit numbers.
+    with torch.autocast(M_tilde.device.type, enabled=False):
         return F.normalize(M_tilde, dim=1) @ F.normalize(L_tilde, dim=1).T
 
 
 def alignment_loss(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor) -> Tensor:
-    """Eq. (5): each clip must pick its sentence from the batch, and each sentence its clip. M̃ and L̃ are (B, C')."""
-    logits = similarity(M_tilde, L_tilde) / tau
-    own = torch.arange(len(logits), device=logits.device)
-    return (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2
+    """Eq. (5), L_ALIGN: each clip must pick its sentence from the batch, and the reverse."""
+    logits = similarity(M_tilde, L_tilde) / tau  # (B, B)
+    own = torch.arange(len(logits), device=logits.device)  # clip j belongs with sentence j
+    clip_to_sentence = F.cross_entropy(logits, own)
+    sentence_to_clip = F.cross_entropy(logits.T, own)
+    return (clip_to_sentence + sentence_to_clip) / 2
 
 
 class MMLP(nn.Module):
-    """A batch in, its losses out. Create any new weight in model.py, and use it in this `forward`, which DDP wraps."""
+    """A batch in, its losses out. It is a module so that DDP can wrap all that uses a weight."""
 
-    def __init__(self, model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], args: Options) -> None:
+    def __init__(
+        self, model: MMSLT, psi_te: TextEncoder, tokenizer: Tokenizer, args: Options
+    ) -> None:
         super().__init__()
-        self.model, self.args, texts = model, args, sorted({clip.text for clip in clips}, key=lambda x: (len(x), x))
-        # F.1 line 3: ψ_te is frozen, so each sentence is encoded once. ψ_de has done its part in describe.py.
-        self.L_tilde_of = dict(zip(texts, psi_te(model.psi_enc, list(map(tokenizer.encode, texts))), strict=True))
+        self.model = model
+        self.psi_te = psi_te
+        self.tokenizer = tokenizer
+        self.args = args
 
-    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """The losses, which are all logged and of which `loss` is minimised, and for the dev pass M̃ and D̂."""
-        model, args = self.model, self.args
-        # fmt: off
-        out = model(batch.frames, batch.lengths, **batch.streams)               #              F.1 lines 6-8
-        aligned = out.SE if args.align == "adapter" else out.M                  # (B, T', C')
-        M_tilde = average(aligned, out.mask)                                    # (B, C')      F.1 line 8
-        L_tilde = torch.stack([self.L_tilde_of[text] for text in batch.texts])  # (B, C')      F.1 line 8
-        # fmt: on
-        if self.training:  # a rank holds only its share of the batch, and Eq. (5) contrasts all B clips
-            M_tilde, L_tilde = ranks.all_gather(M_tilde), ranks.all_gather(L_tilde)  # now B rows, with gradients
+    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], Features]:
+        """All the losses are logged, and "loss" is minimised. The features are for `validate`."""
+        # F.1 lines 6-8: V, D̂ and M come from the model, and D comes with the batch.
+        out = self.model(**batch.inputs)
+        M_tilde = average(out.M, out.mask)  # (B, C')
+        if self.args.align == "adapter":  # Table C.5
+            M_tilde = average(out.SE, out.mask)
 
-        loss_align = loss_dm = M_tilde.new_zeros(())  # an ablation may leave one of them out
-        if args.align != "none":
-            loss_align = alignment_loss(M_tilde, L_tilde, tau=model.log_tau.exp().clamp(min=0.01))  # Eq. (5)
-        if model.psi_dm is not None:
-            loss_dm = description_loss(out.D_hat, batch.streams["D"], batch.lengths, args.dm_loss)  # Eq. (2)
-        # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1 is tuned to that.
-        loss = loss_align + args.lam * loss_dm / args.description_width  # Eq. (6)
-        return {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}, M_tilde, out.D_hat
+        # F.1 line 8: L̃ = ψ_te(SL)
+        SL, SL_mask = self.tokenizer.encode_batch(batch.texts)  # both (B, U)
+        L_tilde = average(self.psi_te(SL, SL_mask), SL_mask)  # (B, C')
+
+        # Eq. (5) contrasts all B clips, and in training a rank holds only its share of them.
+        if self.training:
+            M_tilde = ranks.all_gather(M_tilde)
+            L_tilde = ranks.all_gather(L_tilde)
+
+        loss_align = M_tilde.new_zeros(())
+        if self.args.align != "none":  # Table 3, row 3, does without it
+            tau = self.model.log_tau.exp().clamp(min=0.01)  # the floor keeps the logits in range
+            loss_align = alignment_loss(M_tilde, L_tilde, tau)  # Eq. (5)
+
+        loss_dm = M_tilde.new_zeros(())
+        if out.D_hat is not None and batch.D is not None:  # Table 3, row 4, does without it
+            kind = self.args.dm_loss
+            loss_dm = description_loss(out.D_hat, batch.D, batch.lengths, kind)  # Eq. (2)
+
+        # Eq. (2) sums over C̄ = 768 dimensions. The authors' code averages over them, and λ = 0.1
+        # was tuned on that scale. So L_DM is divided by C̄ here, which Eq. (6) does not show.
+        C_bar = self.model.config.description_width
+        loss = loss_align + self.args.lam * loss_dm / C_bar  # Eq. (6)
+
+        losses = {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}
+        return losses, Features(M_tilde, L_tilde, out.D_hat)
 
 
-def decay_groups(model: nn.Module, weight_decay: float) -> list[dict]:
-    """Whatever is not frozen, for AdamW. Biases, norms and τ, which have fewer than two axes, do not decay."""
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
+def decay_groups(net: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
+    """What is not frozen, for AdamW. Biases, norms and τ have under two axes, and do not decay."""
+    trained = [weight for weight in net.parameters() if weight.requires_grad]
+    matrices = [weight for weight in trained if weight.dim() >= 2]
+    others = [weight for weight in trained if weight.dim() < 2]
     return [
-        {"params": [weight for weight in weights if weight.dim() >= 2], "weight_decay": weight_decay},
-        {"params": [weight for weight in weights if weight.dim() < 2], "weight_decay": 0.0},
+        {"params": matrices, "weight_decay": weight_decay},
+        {"params": others, "weight_decay": 0.0},
     ]
 
 
 def cosine(step: int, steps: int, first: float, last: float = 1e-8) -> float:
-    """The learning rate of Sec. A, which the loop sets by hand at each step."""
-    return last + (first - last) * (1 + math.cos(math.pi * step / steps)) / 2
+    """Sec. A's learning rate: half a cosine wave, from `first` down to `last`."""
+    remaining = (1 + math.cos(math.pi * step / steps)) / 2  # from 1 to 0
+    return last + remaining * (first - last)
 
 
-@command
-def main(args: Options) -> None:
-    """Algorithm F.1. Under torchrun each rank, one process with one GPU, runs this on its share of every batch."""
-    device, dtype = ranks.start(), ranks.autocast_type(args.precision)
-    parent = open_parent(args)  # the checkpoint of --init-from, or None
-    data = open_training_data(args, described=args.descriptions)  # F.1 line 1. It fills in C̄ and more in `args`.
-    train, dev, descriptions = data
-    loader = Loader(args, descriptions, args.workers)
+@cli.command
+def main(argv: list[str]) -> None:
+    """Algorithm F.1."""
+    args, parent = settle_stage_1(Options, argv, __doc__)  # a parent comes only from --init-from
+    device = ranks.start()
 
+    # F.1 line 1: the clips SV, the features of their descriptions d, and the sentences SL.
+    data = open_training_data(args, parent, with_descriptions=args.descriptions)
+    train_set = ClipDataset(data.train, data.config, data.descriptions, args.seed, thin=True)
+    dev_set = ClipDataset(data.dev, data.config, data.descriptions, thin=True)
+
+    # F.1 lines 2-3. ψ_de is not here, because describe.py has done its work.
     torch.manual_seed(args.seed)
-    model, tokenizer = checkpoint.build(vars(args), device, fresh=True)  # F.1 line 2. Of ψ_enc only LoRA trains.
-    if parent:
-        parent.initialise(model)
-    if args.start_at_mean and model.psi_dm:  # BERT's [CLS] is nearly all mean, which takes many steps to learn
-        mean = torch.tensor(np.mean([descriptions.features(x).mean(0) for x in train[:: len(train) // 256 + 1]], 0))
-        model.psi_dm[2].load_state_dict({"bias": mean, "weight": torch.zeros(len(mean), model.lm.config.d_model)})
+    tokenizer = Tokenizer(args.lm, data.lang)
+    lm = load_lm(args.lm)
+    psi_te = TextEncoder(lm)
+    model = MMSLT(data.config, lm)
     freeze(model.psi_dec)  # it has no part in this stage
-    T, _ = check_clips(train, dev, model, tokenizer)
-    mmlp = MMLP(model, tokenizer, train + dev, args)
-    memory.fit_to_device(model, args, T)  # ψ_vis takes the frames in chunks, if they do not fit at once
-    if ranks.SIZE > 1 and device.type == "cuda":
-        convert_sync_batchnorm(model)  # in place
+    warm_start(model, args, data, parent, args.start_at_mean)  # does nothing in the paper's run
+    mmlp = MMLP(model, psi_te, tokenizer, args).to(device)
 
-    optimizer = torch.optim.AdamW(decay_groups(mmlp, args.weight_decay), args.lr, (0.9, 0.98), eps=1e-9, fused=True)
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)  # to clip, call its unscale_ first
-    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
-    steps = args.epochs * (len(train) // args.batch_size)
+    # Refuse clips that are too long, and let ψ_vis take as many frames at a time as fit in memory.
+    longest = check_clips(data, model, tokenizer, frames_to_use)
+    fit_to_device(model, args, longest, beside=psi_te)
+    batchnorm.synchronise(model)  # SyncBatchNorm, if there are several GPUs
 
-    # fmt: off
-    with open_state(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:  # resumes these too
-        net = DistributedDataParallel(mmlp, find_unused_parameters=True) if ranks.SIZE > 1 else mmlp
-        for epoch in range(state.epoch, args.epochs):                               # F.1 line 4
+    optimizer = torch.optim.AdamW(
+        decay_groups(mmlp, args.weight_decay), lr=args.lr, betas=(0.9, 0.98), eps=1e-9, fused=True
+    )
+    steps = args.epochs * (len(train_set) // args.batch_size)
+
+    # Mixed precision. Only fp16 needs its loss scaled, and otherwise the scaler does nothing.
+    dtype = ranks.autocast_type(args.precision)
+    autocast = torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32)
+    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
+
+    # `state` logs and saves. If the run was stopped earlier, it restores all that it is given.
+    with open_state(args, model, data, parent, optimizer=optimizer, scaler=scaler) as state:
+        net: nn.Module = mmlp
+        if ranks.SIZE > 1:
+            net = DistributedDataParallel(mmlp, find_unused_parameters=True)
+
+        for epoch in range(state.epoch, args.epochs):  # F.1 line 4
             net.train()
-            for batch in loader.epoch(train, args, epoch, state.step):              # F.1 line 5
-                torch.manual_seed(ranks.step_seed(args.seed, state.step))           # for dropout
+            train_set.epoch = epoch
+            groups = shuffled_groups(len(train_set), args.batch_size, args.seed, epoch, state.step)
+
+            for batch in load_batches(train_set, groups, args.workers):  # F.1 line 5
+                state.start_step()
+                torch.manual_seed(ranks.step_seed(args.seed, state.step))  # for dropout
                 for group in optimizer.param_groups:
                     group["lr"] = cosine(state.step, steps, args.lr)
+
                 with autocast:
-                    losses, _, _ = net(batch)                                       # F.1 lines 6-8, Eq. (6)
-                # One backward pass and one step do lines 9 and 10, because L_DM depends on ψ_vis and ψ_dm alone.
-                scaler.scale(losses["loss"]).backward()                             # DDP averages over the ranks
-                scaler.step(optimizer)                                              # F.1 lines 9-10
+                    losses, _ = net(batch)  # F.1 lines 6-8, and Eq. (6)
+
+                # F.1 lines 9-10. One step does both, because L_DM reaches only ψ_vis and ψ_dm.
+                scaler.scale(losses["loss"]).backward()  # DDP averages the ranks' gradients
+                scaler.step(optimizer)
                 scaler.update()
-                state.record(losses, batch.waited)                                  # state.step += 1; logs and saves
+
+                state.end_step(losses)  # adds 1 to state.step
                 optimizer.zero_grad()
+
+            # F.1 line 13: the output is the epoch with the lowest dev loss.
             with autocast:
-                scores, picture = dev_scores(mmlp, dev, loader, args.batch_size)
-            is_best = state.end_epoch(scores, score=-scores["dev_loss"])            # F.1 line 13: keeps the best
-            if is_best and LEADER:
-                files.write(state.folder / "similarity.json", json.dumps(picture))  # for the report
-    # fmt: on
+                dev = validate(mmlp, dev_set, args)
+            state.end_epoch(dev.scores, merit=-dev.scores["dev_loss"], picture=dev.picture)
 
 
 @torch.no_grad()
-def dev_scores(mmlp: MMLP, dev: list[Clip], loader: Loader, B: int) -> tuple[dict[str, float], dict]:
-    """The dev split's scores, and the cosines of Eq. (5) in its first batch. Each rank takes whole batches."""
-    ranks.broadcast_batchnorm(mmlp.eval())
-    mine = [clip for start in ranks.share(range(0, len(dev), B)) for clip in dev[start : start + B]]
-    L_tilde, sums, pictures = torch.stack([mmlp.L_tilde_of[clip.text] for clip in dev]), [], []
-    for batch in loader.batches(mine, B):
-        losses, M_tilde, D_hat = mmlp(batch)
-        cosines = similarity(M_tilde, L_tilde)  # with every dev sentence, not only the batch's
-        right = sum(dev[k].text == text for k, text in zip(cosines.argmax(1).tolist(), batch.texts, strict=True))
-        sums.append({"loss": len(M_tilde) * losses["loss"].item(), "right": right})
-        pictures.append({"texts": batch.texts, "cosines": cosines[:, :B].tolist()})
-        if mmlp.model.psi_dm:
-            D, D_hat = batch.streams["D"].cpu().double(), D_hat.cpu()
-            sums[-1] |= {"error": (D_hat - D).square().sum(), "D²": D.square().sum(), "D": D.sum(0), "N": len(D)}
-    sums = ranks.collect(sums)
-    total: dict = {name: sum(each[name] for each in sums) for name in sums[0]}
-    scores = {"dev_loss": total["loss"] / len(dev), "dev_accuracy": total["right"] / len(dev)}
-    if mmlp.model.psi_dm:  # 1 - Σ‖D̂ - D‖² / Σ‖mean D - D‖², where the second sum is Σ‖D‖² - ‖ΣD‖² / N
-        variance = total["D²"] - total["D"].square().sum() / total["N"]
-        scores["dev_dm_explained"] = 1 - float(total["error"] / max(variance, 1e-6))
-    return scores, pictures[0] if LEADER else {}
+def validate(mmlp: MMLP, dev_set: ClipDataset, args: Options) -> DevScores:
+    """Eq. (6) on the dev split, with a few diagnostics. Each rank takes whole batches."""
+    mmlp.eval()
+    batchnorm.copy_from_first_rank(mmlp)
+    groups = list(BatchSampler(range(len(dev_set)), args.batch_size, drop_last=False))
+
+    summaries = []
+    for batch in load_batches(dev_set, ranks.share(groups), args.workers):
+        losses, features = mmlp(batch)
+        summaries.append(diagnostics.summarise(losses["loss"], features, batch.D, batch.texts))
+    return diagnostics.combine(summaries, similarity)
 
 
 if __name__ == "__main__":

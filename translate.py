@@ -2,29 +2,50 @@
 
     python translate.py clip.mp4 frames_folder/ videos_folder/ table.csv --out runs/mmslt
 
-It prints each clip's name, a tab and its sentence. From Python:
+Each argument is a video, a folder of frames, a folder of those, or a table. It prints each clip's
+name, a tab and its sentence. From Python:
 
     from translate import Translator
     translator = Translator.load("runs/mmslt/finetune/best.safetensors")
     print(translator.translate("clip.mp4"))
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
+
 import numpy as np
 import torch
-from data import Loader, Streams, center_crop, join
-from model import MMSLT
-from support import checkpoint, datasets, memory, ranks
-from support.cli import LEADER, TranslationOptions, UserError, command, progress, say
-from support.inference import beam_search, for_inference
-from support.language import Tokenizer, too_long
-from support.video import IMAGES, VIDEOS, Clip
+import tyro
 
-BATCH_FRAMES = 16_000  # a batch of long clips has fewer of them
+from data import Batch, ClipDataset, frames_to_use, load_batches
+from model import MMSLT
+from support import cli, ranks
+from support.console import LEADER, progress, say
+from support.descriptions.sources import Descriptions
+from support.errors import UserError
+from support.language import Tokenizer
+from support.options import TranslationOptions
+from support.reading.arguments import entries_in, entry_for
+from support.reading.clips import Clip, Entry, open_clip
+from support.reading.limits import check_length
+from support.runs.checkpoint import Checkpoint
+from support.runs.network import load_network
+from support.runs.settings import settle_translation
+from support.speed.batching import group_by_length, run_in_groups
+from support.speed.inference import for_inference
+from support.speed.search import beam_search
+
+
+@dataclass(frozen=True)
+class Options(TranslationOptions):
+    split: str | None = None
+    """Take only these rows of a table with a split column: train, dev or test."""
+
+    # The clips are arguments here, and a bad one never stops the others. So these are no flags.
+    data: tyro.conf.Suppress[str] = ""
+    skip_bad_clips: tyro.conf.Suppress[bool] = True
 
 
 class Translation(NamedTuple):
@@ -33,120 +54,150 @@ class Translation(NamedTuple):
 
 
 class Translator:
+    """It works on a copy of the model in eval mode, and leaves the model itself as it is."""
+
     def __init__(
-        self, model: MMSLT, tokenizer: Tokenizer, max_new_tokens: int = 150, beams: int = 8, batch_size: int = 32
+        self,
+        model: MMSLT,
+        tokenizer: Tokenizer,
+        max_new_tokens: int = 150,
+        beams: int = 8,
+        batch_size: int = 32,
+        workers: int | None = None,
     ) -> None:
-        self.model, self.tokenizer, self.beams, self.batch_size = for_inference(model), tokenizer, beams, batch_size
-        max_new_tokens *= 5 if "ByT5" in type(tokenizer.inner).__name__ else 1  # its tokens are bytes
+        self.model = for_inference(model)
+        self.tokenizer = tokenizer
+        self.beams = beams
+        self.batch_size = batch_size
+        self.workers = workers
+
+        if tokenizer.writes_bytes:  # ByT5
+            max_new_tokens *= 5
         self.max_new_tokens = min(max_new_tokens, model.lm.config.max_position_embeddings)
 
     @classmethod
-    def load(cls, path: str | Path, lm: str | None = None, lang: str | None = None, **search: int) -> "Translator":
-        """From a checkpoint of finetune.py, or the authors'. `search` takes max_new_tokens, beams and batch_size."""
-        model, tokenizer = checkpoint.Checkpoint.read(path, "finetune").network(ranks.device(), lm=lm, lang=lang)
+    def load(
+        cls, path: str | Path, lm: str | None = None, lang: str | None = None, **search: int
+    ) -> "Translator":
+        """From a checkpoint of finetune.py, or the authors'.
+
+        `search` takes max_new_tokens, beams and batch_size.
+        """
+        checkpoint = Checkpoint.read(path, "finetune")
+        model, tokenizer = load_network(checkpoint, lm, lang)
         return cls(model, tokenizer, **search)
 
     def translate(self, clip: Any, fps: float | None = None) -> Any:
-        """The sentence for a video file, a folder of frames, or an array of RGB frames. `fps` is the rate of frames.
+        """The sentence for a video file, a folder of frames, or an array of RGB frames.
 
-        A list of those gives a list, with None for a clip that cannot be read.
+        `fps` is the rate of a folder or an array. A list of clips gives a list of sentences, with
+        None for a clip that cannot be read.
         """
-        many = isinstance(clip, list | tuple) and all(np.ndim(x) != 3 for x in clip)
-        results = self.translate_clips([open_clip(x, fps) for x in (clip if many else [clip])])
-        for problem in (result for result in results if isinstance(result, str)):
-            if not many:
-                raise UserError(problem)
-            say(problem)
-        return [getattr(result, "text", None) for result in results] if many else results[0].text
+        # A list of frames, each (height, width, 3), is one clip.
+        is_many = isinstance(clip, list | tuple) and all(np.ndim(item) != 3 for item in clip)
+        if not is_many:
+            [result] = self.translate_each([entry_for(clip, fps)])
+            if isinstance(result, UserError):
+                raise result
+            return result.text
 
-    def split(self, clips: Sequence[Clip], loader: Loader | None = None) -> list[Translation]:
-        """Every clip's translation, once, however many ranks share the work."""
-        results = ranks.collect(self.translate_clips(ranks.share(clips), loader))
-        for problem in (result for result in results if isinstance(result, str)):
-            raise UserError(problem)
-        return results
+        texts: list[str | None] = []
+        for result in self.translate_each([entry_for(item, fps) for item in clip]):
+            if isinstance(result, UserError):
+                say(str(result))
+                texts.append(None)
+            else:
+                texts.append(result.text)
+        return texts
+
+    def translate_split(
+        self, clips: Sequence[Clip], descriptions: Descriptions | None = None
+    ) -> list[str]:
+        """Every clip's sentence, with the work shared among the ranks. No clip may fail."""
+        mine = self.translate_each(ranks.share(clips), descriptions)
+        texts = []
+        for result in ranks.collect(mine):
+            if isinstance(result, UserError):
+                raise result
+            texts.append(result.text)
+        return texts
+
+    def translate_each(
+        self, entries: Sequence[Entry], descriptions: Descriptions | None = None
+    ) -> list[Translation | UserError]:
+        """For each clip, its translation, or the error that kept it from having one."""
+        config = self.model.config
+        if config.descriptions and not config.mapper and descriptions is None:
+            cause = "this checkpoint has no mapper, so it needs stored descriptions"
+            raise UserError(f"{cause}; use evaluate.py.")
+
+        results: dict[Entry, Translation | UserError] = {}
+        clips: dict[Entry, Clip] = {}
+        lengths = []
+        for entry in dict.fromkeys(entries):
+            try:
+                clip = open_clip(entry)
+                T = len(frames_to_use(clip, config))
+                check_length(clip, T, self.model)
+            except UserError as error:
+                results[entry] = error
+                continue
+            clips[entry] = clip
+            lengths.append(T)
+
+        dataset = ClipDataset(list(clips.values()), config, descriptions)
+
+        def translate_groups(groups: list[list[int]]) -> Iterator[list[Translation]]:
+            for batch in load_batches(dataset, groups, self.workers):
+                yield self.translate_batch(batch)
+                bar.update(len(batch.lengths))
+
+        groups = group_by_length(lengths, self.batch_size, config.image_size)
+        with progress(None, "translating", total=len(clips), unit="clip", delay=2) as bar:
+            translations = run_in_groups(translate_groups, groups)
+        results.update(zip(clips, translations, strict=True))
+        return [results[entry] for entry in entries]
 
     @torch.no_grad()
-    def translate_clips(self, clips: Sequence[Clip], loader: Loader | None = None) -> list[Any]:
-        """Each clip's Translation, or the reason why there is none. Only a few frames are in memory at a time."""
-        model, loader = self.model, loader or Loader(self.model.config)
-        if model.config.descriptions and not model.psi_dm and not loader.descriptions:
-            raise UserError("this checkpoint has no mapper, so it needs stored descriptions; use evaluate.py.")
-        results: dict[Clip, Any] = {clip: clip.problem or too_long(clip, model) for clip in clips}
-        lengths = {clip: len(clip.at_rate(model.config.frame_rate)) for clip in clips if not results[clip]}
-        order = sorted(lengths, key=lambda clip: lengths[clip])  # like with like, for little padding
-        pieces: dict[Clip, list[Streams]] = defaultdict(list)
-        batch: dict[Clip, Streams] = {}
-        psi_vis, S, decode = model.psi_vis, model.config.image_size, memory.InHalves(self.decode)
-        features = memory.InHalves(lambda x: [psi_vis.features(center_crop(x, S)) if psi_vis else x[:, 0, 0, :0]])
-        with progress(None, "translating", total=len(order), unit="clip", delay=2) as bar:
-            for i, piece, _ in loader.load(loader.read, order):  # the workers' clips interleave
-                if isinstance(piece, str):
-                    results[order[i]] = piece
-                    continue
-                piece["V"] = torch.cat(features(piece.pop("frames")))  # F.2 line 5. Without video it has no columns.
-                pieces[clip := order[i]].append(piece)
-                if sum(len(piece["V"]) for piece in pieces[clip]) == lengths[clip]:
-                    batch[clip] = join(pieces.pop(clip))
-                    bar.update()
-                if len(batch) >= min(self.batch_size, BATCH_FRAMES / lengths[clip]):
-                    results.update(zip(batch, decode(list(batch.values())), strict=True))
-                    batch = {}
-            results.update(zip(batch, decode(list(batch.values())) if batch else [], strict=True))
-        return [results[clip] for clip in clips]
-
-    def decode(self, clips: list[Streams]) -> list[Translation]:
-        """F.2 lines 6-8, with beam search. A clip is its V, and any other streams."""
-        model, tokenizer = self.model, self.tokenizer
-        out = model.encode([len(clip["V"]) for clip in clips], **join(clips))
-        found = beam_search(model, out.M, out.mask, tokenizer.prefix, tokenizer.eos, self.beams, self.max_new_tokens)
-        return [Translation(tokenizer.decode(ids), ids) for ids in found]
+    def translate_batch(self, batch: Batch) -> list[Translation]:
+        """F.2 lines 5-8. There is no true sentence to read, so beam search writes one (Sec. A)."""
+        out = self.model(**batch.inputs)
+        sentences = beam_search(
+            self.model, self.tokenizer, out.M, out.mask, self.beams, self.max_new_tokens
+        )
+        return [Translation(self.tokenizer.decode(ids), ids) for ids in sentences]
 
 
-def open_clip(source: Any, fps: float | None = None) -> Clip:
-    if isinstance(source, str | Path):
-        return Clip(str(source), Path(source), fps=fps).checked()
-    if (pixels := np.asarray(source)).dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
-        raise UserError(f"frames must be uint8 (T, height, width, 3), not {pixels.dtype} {pixels.shape}.")
-    return Clip("the array", Path("the array"), fps=fps, pixels=pixels).checked()
+@cli.command
+def main(argv: list[str]) -> None:
+    args, names = cli.parse_with_paths(Options, argv, __doc__)
+    args.check()
+    args, checkpoint = settle_translation(args, cli.typed_flags(argv))
+    ranks.start()
 
-
-@dataclass
-class Options(datasets.DataOptions, TranslationOptions):
-    clips: Annotated[list[str], "videos, folders of frames, folders of those, or tables"] = field(default_factory=list)
-    split: Annotated[str | None, "train, dev or test: only those rows of a table with a split column"] = None
-    data: str = ""  # no flags here
-    skip_bad_clips: bool = True
-
-
-def clips_in(name: str, args: Options) -> list[Clip]:
-    """The clips that one argument stands for."""
-    if Path(name).suffix.lower() in (".csv", ".tsv") or Path(name).stem == "labels":
-        return datasets.Dataset(replace(args, data=name), needs_text=False).checked(args.split)
-    inside = [Path(name, entry) for entry in datasets.entries(Path(name))]
-    clips = [path for path in inside if path.suffix.lower() in VIDEOS or path.is_dir()]
-    is_one_clip = not clips or sum(path.suffix.lower() in IMAGES for path in inside) > 10 * len(clips)  # not thumbnails
-    return [open_clip(path, args.fps) for path in ([name] if is_one_clip else clips)]
-
-
-@command
-def main(args: Options) -> None:
-    device, saved = ranks.start(), checkpoint.Checkpoint.read(args.checkpoint or args.best("finetune"), "finetune")
-    args.typed.add("data")  # these clips are not the checkpoint's
-    saved.inherit_settings(args, ("columns", "fps"))
-    if not (clips := [clip for name in args.clips for clip in clips_in(name, args)][: args.limit]):
+    entries = []
+    for name in names:
+        entries += entries_in(name, args.split, args)
+    entries = entries[: args.limit]
+    if not entries:
         raise UserError("name at least one video, folder or table with clips.")
-    say(f"Translating with {saved.path}.")
-    model, tokenizer = saved.network(device, lm=args.lm, lang=args.lang)
-    translator = Translator(model, tokenizer, args.max_new_tokens, args.beams, args.batch_size)
-    results = ranks.collect(translator.translate_clips(ranks.share(clips), Loader(model.config, workers=args.workers)))
-    for clip, result in zip(clips, results, strict=True):
-        if isinstance(result, str):
-            say(result)
+
+    say(f"Translating with {checkpoint.path}.")
+    model, tokenizer = load_network(checkpoint, args.lm, args.lang)
+    translator = Translator(
+        model, tokenizer, args.max_new_tokens, args.beams, args.batch_size, args.workers
+    )
+    results = ranks.collect(translator.translate_each(ranks.share(entries)))
+
+    errors = []
+    for entry, result in zip(entries, results, strict=True):
+        if isinstance(result, UserError):
+            say(str(result))
+            errors.append(result)
         elif LEADER:
-            print(f"{clip.name}\t{result.text}")
-    if problems := [result for result in results if isinstance(result, str)]:
-        raise UserError(f"{len(problems)} of {len(clips)} clips were not translated: {problems[0]}")
+            print(f"{entry.name}\t{result.text}")
+    if errors:
+        raise UserError(f"{len(errors)} of {len(entries)} clips were not translated: {errors[0]}")
 
 
 if __name__ == "__main__":

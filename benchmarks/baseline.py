@@ -1,4 +1,4 @@
-"""The authors' recipe for each stage, written plainly on this project's network. It is what run.py measures against.
+"""The authors' recipe for each stage, on this project's network. run.py measures against it.
 
 Keep it faithful: a slower baseline makes every ratio false. docs/performance.md lists what it does.
 """
@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+
 import av
-import numpy as np
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, inject_adapter_in_model
 from PIL import Image
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -22,11 +21,12 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
-from model import MMSLT, LoRA, freeze
+
+from model import MMSLT, freeze
 from pretrain import alignment_loss
 from support.language import Tokenizer
-from support.video import Clip
-from support.workers import default_workers
+from support.reading.clips import Clip
+from support.reading.workers import default_count
 
 TOKENS = 21  # in a PHOENIX14T translation. Random weights never write </s>, so this is the limit.
 NORMALISE = transforms.Compose(
@@ -40,44 +40,67 @@ def decode(path: Path) -> Iterator[Image.Image]:
     else:
         with av.open(str(path)) as container:
             container.streams.video[0].codec_context.thread_count = 1
-            yield from (Image.fromarray(frame.to_ndarray(format="rgb24")) for frame in container.decode(video=0))
+            yield from (
+                Image.fromarray(frame.to_ndarray(format="rgb24"))
+                for frame in container.decode(video=0)
+            )
 
 
 def load_clip(clip: Clip, size: int, draw: int | None) -> Tensor:
-    """Pillow rotates, resizes and shifts each frame, each with probability 0.5: the three bits of `draw`."""
+    """Pillow rotates, resizes and shifts each frame, or not, as the three bits of `draw` say."""
     rng, side = random.Random(draw), round(size * 256 / 224)
-    angle, scale, shift = rng.uniform(-30, 30), rng.uniform(0.8, 1.2), [rng.randint(-10, 10) for _ in "xy"]
+    angle, scale, shift = (
+        rng.uniform(-30, 30),
+        rng.uniform(0.8, 1.2),
+        [rng.randint(-10, 10) for _ in "xy"],
+    )
     left, top = [(side - size) // 2 if draw is None else rng.randint(0, side - size) for _ in "xy"]
     frames = torch.zeros(clip.frames, 3, size, size)
     for t, image in enumerate(decode(clip.path)):
         if draw and draw & 1:
             image = image.rotate(angle)
         if draw and draw & 2:
-            image = image.resize((int(image.width * scale), int(image.height * scale)), Image.Resampling.NEAREST)
+            image = image.resize(
+                (int(image.width * scale), int(image.height * scale)), Image.Resampling.NEAREST
+            )
         if draw and draw & 4:
-            image = image.transform(image.size, Image.Transform.AFFINE, (1, 0, shift[0], 0, 1, shift[1]))
+            image = image.transform(
+                image.size, Image.Transform.AFFINE, (1, 0, shift[0], 0, 1, shift[1])
+            )
         frames[t] = NORMALISE(image.resize((side, side)))[:, top : top + size, left : left + size]
     return frames
 
 
-def collate(items: list[tuple[int, Clip]], size: int, training: bool) -> tuple[Tensor, list[int], list[Clip]]:
+def collate(
+    items: list[tuple[int, Clip]], size: int, training: bool
+) -> tuple[Tensor, list[int], list[Clip]]:
     """Copy the edge frames, and join the batch in float32."""
     videos = []
     for draw, clip in items:
         x = load_clip(clip, size, draw if training else None)
-        videos.append(torch.cat([x[:1].expand(8, -1, -1, -1), x, x[-1:].expand(8 + -len(x) % 4, -1, -1, -1)]))
+        videos.append(
+            torch.cat([x[:1].expand(8, -1, -1, -1), x, x[-1:].expand(8 + -len(x) % 4, -1, -1, -1)])
+        )
     return torch.cat(videos), [len(x) for x in videos], [clip for _, clip in items]
 
 
-def batches(clips: list[Clip], batch_size: int, size: int, training: bool, workers: int | None = None) -> DataLoader:
+def batches(
+    clips: list[Clip], batch_size: int, size: int, training: bool, workers: int | None = None
+) -> DataLoader:
     items: Any = list(enumerate(clips))
-    workers = default_workers() if workers is None else workers
+    workers = default_count() if workers is None else workers
     join = partial(collate, size=size, training=training)
-    return DataLoader(items, batch_size, collate_fn=join, num_workers=workers, pin_memory=torch.cuda.is_available())
+    return DataLoader(
+        items,
+        batch_size,
+        collate_fn=join,
+        num_workers=workers,
+        pin_memory=torch.cuda.is_available(),
+    )
 
 
 def encode(model: Any, frames: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """D̂, M and its mask. The edge copies go through the ResNet, and the adapter works on the padded batch."""
+    """D̂, M and its mask. The edge copies go through the ResNet, and padding through the adapter."""
     V = model.psi_vis.backbone(frames.to(model.log_tau.device, non_blocking=True))
     V = pad_sequence(list(V.split(lengths)), batch_first=True)
     D_hat = model.psi_dm(V)
@@ -85,86 +108,121 @@ def encode(model: Any, frames: Tensor, lengths: list[int]) -> tuple[Tensor, Tens
     for block in model.psi_ma.branches[0]:
         x = F.max_pool1d(block.norm(block.conv(x)).relu(), 2)
     mask = (torch.arange(x.shape[2]) < torch.tensor(lengths)[:, None] // 4 - 3).to(x.device)
-    M = model.psi_enc(inputs_embeds=model.psi_ma.mlp(x.transpose(1, 2)), attention_mask=mask).last_hidden_state
+    M = model.psi_enc(
+        inputs_embeds=model.psi_ma.mlp(x.transpose(1, 2)), attention_mask=mask
+    ).last_hidden_state
     return D_hat, M, mask
 
 
-def prepare(model: Any) -> MMSLT:
-    """The network with the same weights, in NCHW and with peft's LoRA."""
-    model.psi_vis.backbone.to(memory_format=torch.contiguous_format)
-    weights, adapted = model.lm.state_dict(), [name for name, x in model.lm.named_modules() if isinstance(x, LoRA)]
-    for name in adapted:
-        model.lm.set_submodule(name, model.lm.get_submodule(name).base_layer)
-    inject_adapter_in_model(LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=adapted), model.lm)
-    model.lm.load_state_dict({name: x for name, x in weights.items() if "lora_" in name}, strict=False)
-    return model.train(model.training)
-
-
-def teacher_forced(model: MMSLT, tokenizer: Tokenizer, M: Tensor, mask: Tensor, clips: list[Clip]) -> Tensor:
-    SL, labels = tokenizer.teacher_forcing([clip.text for clip in clips], None, M.device)
-    out = model.lm(encoder_outputs=(M,), attention_mask=mask, decoder_input_ids=SL, labels=labels)  # one loss, unused
+def teacher_forced(
+    model: MMSLT, tokenizer: Tokenizer, M: Tensor, mask: Tensor, clips: list[Clip]
+) -> Tensor:
+    SL, labels = tokenizer.teacher_forcing([clip.text for clip in clips])
+    out = model.lm(
+        encoder_outputs=(M,), attention_mask=mask, decoder_input_ids=SL, labels=labels
+    )  # one loss, unused
     return F.cross_entropy(out.logits.flatten(0, 1), labels.flatten(), label_smoothing=0.2)
 
 
-def train(stage: str, model: MMSLT, tokenizer: Tokenizer, data: tuple, epochs: int, out: Path) -> dict[str, float]:
-    """The seconds that the last epoch's steps take, its dev pass, and its save. `data` is the train and dev clips."""
-    device, first, (clips, dev), size = model.log_tau.device, stage == "pretrain", data, model.config.image_size
-    freeze(model.psi_dec if first else model.psi_dm)
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-4)
-    text_encoder = copy.deepcopy(model.psi_enc, {id(weight): weight for weight in model.psi_enc.parameters()}).train()
-    half = first and device.type == "cuda"
+def train(
+    stage: str,
+    model: MMSLT,
+    tokenizer: Tokenizer,
+    clips: list[Clip],
+    dev: list[Clip],
+    epochs: int,
+    out: Path,
+) -> dict[str, float]:
+    """The seconds that the last epoch's steps take, its dev pass, and its save."""
+    device = model.log_tau.device
+    size = model.config.image_size
+    is_stage_1 = stage == "pretrain"
+    freeze(model.psi_dec if is_stage_1 else model.psi_dm)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-4)
+    shared = {id(weight): weight for weight in model.psi_enc.parameters()}
+    text_encoder = copy.deepcopy(model.psi_enc, shared).train()
+    half = is_stage_1 and device.type == "cuda"
     scaler = torch.amp.GradScaler(device.type, enabled=half)
 
     def loss_of(frames: Tensor, lengths: list[int], batch: list[Clip]) -> Tensor:
         with torch.autocast(device.type, torch.float16, enabled=half):
             D_hat, M, mask = encode(model, frames, lengths)
-            if not first:
+            if not is_stage_1:
                 return teacher_forced(model, tokenizer, M, mask, batch)
-            text = tokenizer.inner([clip.text for clip in batch], padding=True, return_tensors="pt").to(device)
+            texts = [clip.text for clip in batch]
+            tokens = tokenizer.inner(texts, padding=True, return_tensors="pt").to(device)
             with torch.no_grad():
-                L = text_encoder(**text).last_hidden_state
+                L = text_encoder(**tokens).last_hidden_state
             loss = alignment_loss(M.mean(1), L.mean(1), model.log_tau.exp())
             return loss + 0.1 * F.mse_loss(D_hat, torch.zeros(D_hat.shape).to(device))
 
     for _ in range(epochs):
-        times, _ = [time.perf_counter()], model.train()
-        for batch in batches(clips, 4 if first else 2, size, training=True):
+        started = time.perf_counter()
+        model.train()
+        for batch in batches(clips, 4 if is_stage_1 else 2, size, training=True):
             optimizer.zero_grad()
-            scaler.scale(loss := loss_of(*batch)).backward()
+            loss = loss_of(*batch)
+            scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
             loss.item()
-        times, _ = [*times, time.perf_counter()], model.eval()
-        with torch.no_grad():
-            for batch in batches(dev, 4, size, training=False) if first else ():
-                loss_of(*batch).item()
-        translate(model, tokenizer, [] if first else dev, TOKENS, scored=True)
-        times.append(time.perf_counter())
-        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, out / "checkpoint.pth")
-        times.append(time.perf_counter())
+        trained_at = time.perf_counter()
+
+        model.eval()
+        if is_stage_1:
+            with torch.no_grad():
+                for batch in batches(dev, 4, size, training=False):
+                    loss_of(*batch).item()
+        else:
+            translate(model, tokenizer, dev, TOKENS, scored=True)
+        validated_at = time.perf_counter()
+
+        everything = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(everything, out / "checkpoint.pth")
+        saved_at = time.perf_counter()
         (out / "checkpoint.pth").unlink()
-    return dict(zip(("seconds", "dev_seconds", "save_seconds"), np.diff(times).tolist(), strict=True))
+
+    return {
+        "seconds": trained_at - started,
+        "dev_seconds": validated_at - trained_at,
+        "save_seconds": saved_at - validated_at,
+    }
 
 
-def generate(model: MMSLT, tokenizer: Tokenizer, M: Any, mask: Tensor, tokens: int, beams: int = 8) -> list[list[int]]:
+def generate(
+    model: MMSLT, tokenizer: Tokenizer, M: Any, mask: Tensor, tokens: int, beams: int = 8
+) -> list[list[int]]:
     start, *forced = tokenizer.prefix
     model.lm.generation_config = GenerationConfig(
         decoder_start_token_id=start,
         forced_bos_token_id=forced[0] if forced else None,
         forced_eos_token_id=tokenizer.eos,
         eos_token_id=tokenizer.eos,
-        pad_token_id=tokenizer.inner.pad_token_id,
+        pad_token_id=tokenizer.pad,
+        use_cache=True,
     )
-    search = {"num_beams": beams, "early_stopping": True, "length_penalty": 1.0, "max_new_tokens": tokens}
-    rows = model.lm.generate(encoder_outputs=BaseModelOutput(M), attention_mask=mask, **search).tolist()
+    search = {
+        "num_beams": beams,
+        "early_stopping": True,
+        "length_penalty": 1.0,
+        "max_new_tokens": tokens,
+    }
+    rows = model.lm.generate(
+        encoder_outputs=BaseModelOutput(M), attention_mask=mask, **search
+    ).tolist()
     return [row[: row.index(tokenizer.eos, 1) + 1] for row in rows]
 
 
 @torch.no_grad()
-def translate(model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], tokens: int, scored: bool) -> list[list[int]]:
+def translate(
+    model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], tokens: int, scored: bool
+) -> list[list[int]]:
     """Two clips a batch, with LoRA unmerged. Evaluation also runs a teacher-forced pass."""
     found = []
-    for frames, lengths, batch in batches(clips, 2, model.config.image_size, False, None if scored else 0):
+    for frames, lengths, batch in batches(
+        clips, 2, model.config.image_size, False, None if scored else 0
+    ):
         _, M, mask = encode(model.eval(), frames, lengths)
         if scored:
             teacher_forced(model, tokenizer, M, mask, batch).item()
@@ -172,7 +230,9 @@ def translate(model: MMSLT, tokenizer: Tokenizer, clips: list[Clip], tokens: int
     return found
 
 
-def describe(processor: Any, model: Any, prompt: str, clips: list[Clip], tokens: int = 256) -> list[str]:
+def describe(
+    processor: Any, model: Any, prompt: str, clips: list[Clip], tokens: int = 256
+) -> list[str]:
     """One clip at a time, 8 frames a call."""
     message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
     text, texts = processor.apply_chat_template([message], add_generation_prompt=True), []
@@ -181,6 +241,10 @@ def describe(processor: Any, model: Any, prompt: str, clips: list[Clip], tokens:
         for t in range(0, len(frames), 8):
             images = [[image] for image in frames[t : t + 8]]
             inputs = processor(text=[text] * len(images), images=images, return_tensors="pt")
-            found = model.generate(**inputs.to(model.device, model.dtype), do_sample=False, max_new_tokens=tokens)
-            texts += processor.batch_decode(found[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+            found = model.generate(
+                **inputs.to(model.device, model.dtype), do_sample=False, max_new_tokens=tokens
+            )
+            texts += processor.batch_decode(
+                found[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
+            )
     return [text.strip() for text in texts]

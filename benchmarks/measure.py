@@ -1,4 +1,4 @@
-"""One side of one row of the benchmark. run.py starts a process for each, so none inherits another's caches or heap."""
+"""One side of one row of the benchmark. Each has its own process, with its own caches and heap."""
 
 import gc
 import json
@@ -9,118 +9,148 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from itertools import tee
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+
 import torch
+
 import describe
 import finetune
 import pretrain
-from benchmarks import baseline, synthetic
+from benchmarks import baseline, switches, synthetic
 from benchmarks.baseline import TOKENS
-from data import Loader
+from data import Batch, ClipDataset, load_batches
 from evaluate import score
 from model import MMSLT, Config
-from support import checkpoint, files, hub, memory, ranks
-from support.datasets import DataOptions, Dataset
-from support.descriptions import FILE, Writer
-from support.files import read_log
-from support.language import Tokenizer
-from support.state import State
-from support.video import Clip
+from support import files, hub, ranks
+from support.descriptions import pipeline
+from support.descriptions.jobs import Recipe
+from support.descriptions.store import FILE
+from support.descriptions.task import PROMPTS
+from support.descriptions.writer import Writer
+from support.language import Tokenizer, load_lm
+from support.options import DataOptions
+from support.reading.clips import Entry
+from support.reading.corpus import Corpus
+from support.runs.state import State
+from support.speed import memory
+from support.speed.vocabulary import restrict_vocabulary
 from translate import Translator
 
 DEVICE = ranks.device()
 GPU = DEVICE.type == "cuda"
-REPEAT = (9 if GPU else 1, True)  # of one clip's translation, after a warm-up
+REPEATS = 9 if GPU else 3  # of the rows that take only moments
 
 
-def timed(work: Callable[[], Any], repeats: int = 1, warm: bool = GPU) -> tuple[float, Any]:
-    """The median time, and the result. All the work here ends with its result on the CPU, so the GPU is done."""
+def timed(work: Callable[[], Any], repeats: int = 1, warm_up: bool = GPU) -> tuple[float, Any]:
+    """The median time, and the result. All the work here ends on the CPU, so the GPU is done."""
+    if warm_up:
+        work()
     times = []
-    for _ in range(repeats + warm):
+    for _ in range(repeats):
         started = time.perf_counter()
         result = work()
         times.append(time.perf_counter() - started)
-    return statistics.median(times[warm:]), result
+    return statistics.median(times), result
 
 
 class Bench:
+    """It takes the `share`-th of `shares` equal parts of the row's clips."""
+
     def __init__(self, folder: Path, key: str, ours: bool, share: int = 0, shares: int = 1) -> None:
-        self.folder, self.key, self.ours = folder, key, ours
+        self.folder = folder
+        self.key = key
+        self.ours = ours
         self.plan = json.loads((folder / "plan.json").read_text())
-        self.size, self.data = self.plan["image_size"], folder / key
-        dataset = Dataset(DataOptions(data=str(self.data), out=str(folder)))
-        self.clips, self.dev = (clips := dataset.clips("train")), dataset.clips("dev")
+        self.size = self.plan["image_size"]
+        self.data = folder / key
+
+        corpus = Corpus(DataOptions(data=str(self.data), out=str(folder)))
+        clips = corpus.clips(["train"])
         self.clips = clips[share * len(clips) // shares : (share + 1) * len(clips) // shares]
+        self.dev = corpus.clips(["dev"])
         if ours:
             ranks.start()  # as every command does
 
     def network(self) -> tuple[MMSLT, Tokenizer]:
         torch.manual_seed(0)
-        settings = {"lm": str(self.folder / "lm"), "lang": "de", "imagenet": False, "image_size": self.size}
-        model, tokenizer = checkpoint.build(settings, DEVICE, fresh=True)
-        return model if self.ours else baseline.prepare(model), tokenizer
+        config = Config(lm=str(self.folder / "lm"), imagenet=False, image_size=self.size)
+        model = MMSLT(config, load_lm(config.lm))
+        tokenizer = Tokenizer(config.lm, "de")
+        if self.ours and self.key == "translate_small_vocab":
+            words = [Entry("", Path(), word) for word in synthetic.WORDS]
+            restrict_vocabulary(model, tokenizer, tokenizer.tokens_in(words))
+        return model.to(DEVICE), tokenizer
 
     def load(self) -> dict[str, Any]:
-        """What a worker does, on one core. Ours leaves the warp to the device, and the training rows pay for it."""
+        """What a worker does, on one core. Our warp is the device's, and in the training rows."""
         torch.set_num_threads(1)
 
-        def work() -> None:
-            if self.ours:
-                for clip in self.clips:
-                    Loader(Config(image_size=self.size)).read_thinned(clip)  # a new loader, with nothing cached
-            else:
-                for _ in baseline.batches(self.clips, 4, self.size, training=True, workers=0):
-                    pass
+        def ours() -> None:
+            dataset = ClipDataset(self.clips, Config(image_size=self.size), seed=0, thin=True)
+            dataset.load_frames.room = 0  # a worker keeps no clips
+            for i in range(len(dataset)):
+                dataset[i]
 
-        return {"seconds": timed(work, warm=True)[0]}
+        def theirs() -> None:
+            for _ in baseline.batches(self.clips, 4, self.size, training=True, workers=0):
+                pass
 
-    def train(self, stage: str, epochs: int = 1 + GPU) -> dict[str, Any]:
-        """Ours is the real command with its default flags, and the time of its steps is the one in its log."""
+        seconds, _ = timed(ours if self.ours else theirs, REPEATS, warm_up=True)
+        return {"seconds": seconds}
+
+    def train(self, stage: str, epochs: int) -> dict[str, Any]:
+        """Ours is the real command with its default flags, and its steps' time is from its log."""
         if not self.ours:
-            return baseline.train(stage, *self.network(), (self.clips, self.dev), epochs, self.data)
-        shutil.rmtree(out := self.data / "run", ignore_errors=True)
-        first = self.data if stage == "pretrain" else out / "start"
-        flags = ["--data", first, "--out", out, "--lm", self.folder / "lm", "--lang", "de", "--no-imagenet"]
-        flags += ["--image-size", self.size, "--epochs", epochs]
-        if stage == "finetune":  # a stage 1 to start from, on a few frames
-            synthetic.write_dataset(first, {"train": [2, 3], "dev": [4]})
-            flags += ["--batch-size", 2]
-        synthetic.write_descriptions(first, out / "descriptions")
-        found, end_epoch = {}, State.end_epoch
+            model, tokenizer = self.network()
+            return baseline.train(stage, model, tokenizer, self.clips, self.dev, epochs, self.data)
 
-        def timed_end(state: State, *args: Any, **options: Any) -> bool:
+        out = self.data / "run"
+        shutil.rmtree(out, ignore_errors=True)
+        common = ["--out", out, "--epochs", epochs, "--precision", self.plan["precision"]]
+        network = ["--lm", self.folder / "lm", "--no-imagenet", "--image-size", self.size]
+        stage_1_data = self.data
+        if stage == "finetune":  # it needs a stage 1 to start from, and a few frames will do
+            stage_1_data = out / "start"
+            synthetic.write_dataset(stage_1_data, {"train": [2, 3], "dev": [4]})
+            network += ["--batch-size", 2]
+        synthetic.write_descriptions(stage_1_data, out / "descriptions")
+
+        found = {}
+        end_epoch = State.end_epoch
+
+        def timed_end_epoch(state: State, *args: Any, **options: Any) -> None:
             found["dev_seconds"] = time.monotonic() - state.stepped_at
-            found["save_seconds"], is_best = timed(lambda: end_epoch(state, *args, **options), warm=False)
-            return is_best
+            seconds, _ = timed(lambda: end_epoch(state, *args, **options), warm_up=False)
+            found["save_seconds"] = seconds
 
-        with patch.object(State, "end_epoch", timed_end):
-            pretrain.main(list(map(str, flags)))
+        with patch.object(State, "end_epoch", timed_end_epoch):
+            flags = ["--data", stage_1_data, "--lang", "de", *common, *network]
+            pretrain.main([str(flag) for flag in flags])
             if stage == "finetune":
                 gc.collect()
-                flags = ["--data", self.data, "--out", out, "--epochs", epochs, "--max-new-tokens", TOKENS]
-                finetune.main(list(map(str, flags)))
-        return found | {"seconds": read_log(out / stage)[-1]["train_seconds"]}
+                flags = ["--data", self.data, "--max-new-tokens", TOKENS, *common]
+                finetune.main([str(flag) for flag in flags])
+        return found | {"seconds": files.read_log(out / stage)[-1]["train_seconds"]}
 
     def busy(self) -> dict[str, Any]:
-        """An epoch from batches that are already on the device, as a share of the same epoch with its loading."""
-        batches = Loader.batches
+        """An epoch from batches already on the device, as a share of one that loads them."""
+        kept: list[Batch] = []
 
-        copies: list[Iterator] = []
+        def replay(dataset: ClipDataset, *args: Any) -> Iterator[Batch]:
+            if dataset.epoch == 2:
+                yield from kept
+                return
+            for batch in load_batches(dataset, *args):
+                if dataset.epoch == 1:  # the first epoch is a warm-up, and the dev split has none
+                    kept.append(batch)
+                yield batch
 
-        def replay(loader: Loader, clips: list[Clip], batch_size: int, seeds: Any = None) -> Iterator:
-            if not seeds or seeds[0][1] == 0:  # the dev split, and the warm-up
-                return batches(loader, clips, batch_size, seeds)
-            if seeds[0][1] == 1:
-                copies[:] = tee(batches(loader, clips, batch_size, seeds))
-            return copies.pop()
-
-        with patch.object(Loader, "batches", replay):
+        with patch.object(pretrain, "load_batches", replay):
             self.train("pretrain", epochs=3)
-        _, loading, loaded = (row["train_seconds"] for row in read_log(self.data / "run/pretrain"))
+        log = files.read_log(self.data / "run/pretrain")
+        _, loading, loaded = [row["train_seconds"] for row in log]
         return {"seconds": loading, "busy": min(1.0, loaded / loading)}
 
     def evaluate(self) -> dict[str, Any]:
@@ -128,12 +158,8 @@ class Bench:
 
         def work() -> list[list[int]]:
             if self.ours:
-                ids = [
-                    t.ids
-                    for t in Translator(model, tokenizer, TOKENS).split(
-                        self.clips, Loader(Config(image_size=self.size))
-                    )
-                ]
+                results: Any = Translator(model, tokenizer, TOKENS).translate_each(self.clips)
+                ids = [translation.ids for translation in results]
             else:
                 ids = baseline.translate(model, tokenizer, self.clips, TOKENS, scored=True)
             score([tokenizer.decode(row) for row in ids], [clip.text for clip in self.clips])
@@ -144,69 +170,109 @@ class Bench:
 
     def translate(self) -> dict[str, Any]:
         model, tokenizer = self.network()
-        if not self.ours:
-            seconds, _ = timed(lambda: baseline.translate(model, tokenizer, self.clips, TOKENS, scored=False), *REPEAT)
-            return {"seconds": seconds}
-        if self.key == "translate_small_vocab":
-            model.vocab = tokenizer.vocabulary([Clip("", Path(), word) for word in synthetic.WORDS]).to(DEVICE)
-        translator = Translator(model, tokenizer, TOKENS)
-        return {"seconds": timed(lambda: translator.translate(self.clips[0].path), *REPEAT)[0]}
+        translator = Translator(model, tokenizer, TOKENS) if self.ours else None
+
+        def work() -> None:
+            if translator is not None:
+                translator.translate(self.clips[0].path)
+            else:
+                baseline.translate(model, tokenizer, self.clips, TOKENS, scored=False)
+
+        seconds, _ = timed(work, REPEATS, warm_up=True)
+        return {"seconds": seconds}
 
     def describe(self) -> dict[str, Any]:
         with DEVICE:
             processor, model = synthetic.llava(self.plan["mllm"])
-        model.to(torch.float32 if not GPU else torch.bfloat16 if self.ours else torch.float16)
-        rng, generate = random.Random(0), model.generate
-        prompts: list[int] = []  # their lengths
-        written: list[int] = []  # those of the replies
+        if GPU:
+            model.to(torch.bfloat16 if self.ours else torch.float16)
+        replies = VariedReplies(model)
+        text_weights = count_weights(model.model.language_model.layers)
+        vision_weights = count_weights(model.model.vision_tower)
+        recipe = Recipe(prompt=PROMPTS["3"])
 
-        def stop_in_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            """Random weights never stop. So a reply's first token is its length: 40 to 110, as in the paper."""
-            if (step := ids.shape[1] - prompts[-1]) == 0:
-                written.extend(rng.randint(40, 110) for _ in ids)
-                return scores.index_put((torch.arange(len(ids)), torch.tensor(written[-len(ids) :])), scores.max() + 1)
-            scores[:, model.generation_config.eos_token_id] = torch.where(ids[:, -step] == step + 1, 1e9, -1e9)
-            return scores
+        def ours() -> None:
+            with patch.multiple(hub, load=lambda *_: processor, load_model=lambda *_, **__: model):
+                mllm = describe.MLLM(recipe, DEVICE)
+            path = self.data / FILE
+            path.unlink(missing_ok=True)
+            with files.connect(path) as db:
+                store = Writer(db, path, recipe, self.clips)
+                jobs = store.frames_without_text()
+                for texts in pipeline.describe(jobs, lambda: mllm, recipe, describe.Options()):
+                    store.add_texts(texts)
 
-        def generate_varied(input_ids: torch.Tensor, **inputs: Any) -> Any:
-            prompts.extend([input_ids.shape[1]] * ("pixel_values" in inputs))
-            return generate(input_ids, **inputs, logits_processor=[stop_in_time])
+        def theirs() -> None:
+            baseline.describe(processor, model, recipe.prompt, self.clips)
 
-        model.generate, args = generate_varied, describe.Options(prompt=describe.PROMPTS["3"])
-        text, vision = (
-            sum(p.numel() for p in part.parameters())
-            for part in (model.model.language_model.layers, model.model.vision_tower)
-        )
-        with ExitStack() as stack:
-            stack.enter_context(patch.multiple(hub, load=lambda *_: processor, load_model=lambda *_, **__: model))
-            (path := self.data / FILE).unlink(missing_ok=True)
-            store = Writer(stack.enter_context(files.connect(path)), path, {"every": 1}, None)
+        seconds, _ = timed(ours if self.ours else theirs, warm_up=False)
 
-            def work() -> None:
-                if self.ours:
-                    for replies in describe.describe(describe.new_jobs(self.clips, store), args, DEVICE):
-                        store.add_texts({i: text for i, text, _ in replies})
-                else:
-                    baseline.describe(processor, model, args.prompt, self.clips)
-
-            seconds, _ = timed(work, warm=False)
-        frame = text * prompts[0] + vision * 2 * processor.num_image_tokens  # the whole frame, and one tile
-        return {"seconds": seconds, "flops": 2 * (frame * len(written) + text * sum(written)), "tokens": written}
+        # The vision tower sees the whole frame, and one tile.
+        image_tokens = 2 * processor.num_image_tokens
+        frame = text_weights * replies.prompt_length + vision_weights * image_tokens
+        flops = 2 * (frame * len(replies.lengths) + text_weights * sum(replies.lengths))
+        return {"seconds": seconds, "flops": flops, "tokens": replies.lengths}
 
     def run(self) -> dict[str, Any]:
         kind, _, variant = self.key.partition("_")
         if variant == "16gb" and GPU:
-            torch.cuda.set_per_process_memory_fraction(min(1.0, 15e9 / torch.cuda.mem_get_info()[1]))
+            _, total = torch.cuda.mem_get_info()
+            torch.cuda.set_per_process_memory_fraction(min(1.0, 15e9 / total))
         elif variant == "16gb":
             memory.device_bytes = lambda: 16e9
+
         if kind in ("pretrain", "finetune"):
-            found = self.train(kind, epochs=1) if variant else self.train(kind)
+            found = self.train(kind, epochs=2 if GPU and not variant else 1)
         else:
             found = getattr(self, kind)()
-        found |= {"frames": sum(x.frames for x in self.clips), "dev_frames": sum(x.frames for x in self.dev)}
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return found | {"peak_gb": (torch.cuda.max_memory_allocated() if GPU and kind != "load" else resident) / 1e9}
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        if sys.platform != "darwin":
+            peak *= 1024
+        if GPU and kind != "load":
+            peak = torch.cuda.max_memory_allocated()
+        return found | {
+            "frames": sum(clip.frames for clip in self.clips),
+            "dev_frames": sum(clip.frames for clip in self.dev),
+            "peak_gb": peak / 1e9,
+        }
+
+
+def count_weights(module: torch.nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+class VariedReplies:
+    """Random weights never stop. This makes a model's replies 40 to 110 tokens, as in the paper."""
+
+    def __init__(self, model: Any) -> None:
+        self.rng = random.Random(0)
+        self.eos = model.generation_config.eos_token_id
+        self.prompt_length = 0
+        self.lengths: list[int] = []
+        self.plain_generate = model.generate
+        model.generate = self.generate
+
+    def generate(self, input_ids: torch.Tensor, **inputs: Any) -> Any:
+        if "pixel_values" in inputs:  # and not a later stride
+            self.prompt_length = input_ids.shape[1]
+        return self.plain_generate(input_ids, **inputs, logits_processor=[self.steer])
+
+    def steer(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """A reply's first token is made to be its length, so that later steps can look it up."""
+        step = ids.shape[1] - self.prompt_length
+        if step == 0:
+            lengths = [self.rng.randint(40, 110) for _ in ids]
+            self.lengths += lengths
+            scores[range(len(ids)), lengths] = scores.max() + 1
+        else:
+            is_due = ids[:, -step] == step + 1
+            scores[:, self.eos] = torch.where(is_due, 1e9, -1e9)
+        return scores
 
 
 if __name__ == "__main__":
-    print(json.dumps(Bench(Path(sys.argv[1]), sys.argv[2], sys.argv[3] == "ours", *map(int, sys.argv[4:])).run()))
+    folder, key, side, *share = sys.argv[1:]
+    with switches.without(side):
+        bench = Bench(Path(folder), key, side != "baseline", *map(int, share))
+        print(json.dumps(bench.run()))

@@ -1,8 +1,8 @@
-"""Time this project beside the authors' recipe, at full model size with random weights. It needs no network or data.
+"""Time this project beside the authors' recipe, at full model size with random weights.
 
     python benchmarks/run.py [--json] [--only pretrain,evaluate] [--rounds 2] [--seed 0]
 
-It uses a GPU if there is one. docs/performance.md has the method and the current table.
+It needs no network or data, and uses a GPU if there is one. docs/performance.md has the method.
 """
 
 import json
@@ -16,30 +16,46 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks import synthetic
+from support import cli, ranks
+from support.console import say
+from support.errors import UserError
+from support.options import Flags, require_not_negative, require_positive
+from support.speed.linear import replace_linears
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
-
-import numpy as np  # noqa: E402
-import torch  # noqa: E402
-from benchmarks import operators, synthetic  # noqa: E402
-from support import hub, ranks  # noqa: E402, F401  (hub quiets transformers)
-from support.cli import Flags, UserError, command, say  # noqa: E402
-from support.inference import Linear  # noqa: E402
-
 GPU = torch.cuda.is_available()
 FRAMES = {"train": 827_354, "dev": 55_775, "test": 64_627}  # in PHOENIX14T
 EPOCHS = {"pretrain": 80, "finetune": 200}
+ON_REQUEST = ("pretrain_long", "finetune_long")  # rows that run only if --only names them
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options(Flags):
-    only: Annotated[str | None, "the rows to run, separated by commas"] = None
-    rounds: Annotated[int, "how often the two sides take turns", "> 0"] = 2
-    seed: Annotated[int, "decides the lengths of the clips", ">= 0"] = 0
-    json: Annotated[bool, "print the results as JSON"] = False
-    tiny: Annotated[bool, "toy sizes, to check that the benchmark runs; its figures mean nothing"] = False
+    only: str | None = None
+    """The rows to run, separated by commas."""
+    rounds: int = 2
+    """How often the two sides take turns."""
+    seed: int = 0
+    """Decides the lengths of the clips."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """That of our side's training."""
+    json: bool = False
+    """Print the results as JSON."""
+    tiny: bool = False
+    """Toy sizes, to check that the benchmark runs. Its figures mean nothing."""
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "rounds")
+        require_not_negative(self, "seed")
 
 
 def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
@@ -65,61 +81,96 @@ def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
         "pretrain_16gb": (longest + draw(16)[1:],),
         "finetune_16gb": (longest + draw(8)[1:],),
     }
-    return rows | ({"busy": (draw(32 * many),)} if GPU or tiny else {})
+    if GPU or tiny:
+        rows["busy"] = (draw(32 * many),)
+    return rows | {"pretrain_long": (draw(20 * 16),), "finetune_long": (draw(20 * 8),)}
 
 
 def flops(key: str, lengths: list[int]) -> float:
     """The multiplications and additions that a row cannot do without, at full size."""
     frames, steps, tokens = sum(lengths), sum((T + 3) // 4 + 1 for T in lengths), 21 * len(lengths)
-    visual = 3.63e9 * frames + 2 * (1.3e6 + 6.6e6 + 5.2e6 / 2) * frames  # ResNet18, the mapper and the convolutions
+    visual = (
+        3.63e9 * frames + 2 * (1.3e6 + 6.6e6 + 5.2e6 / 2) * frames
+    )  # ResNet18, the mapper and the convolutions
     encoder, cross = 2 * 151e6 * steps, 2 * 25e6 * steps
     decoder = 2 * (176e6 + 1024 * (2200 if "small" in key else 250_054)) * tokens
-    if key == "pretrain":  # backward is twice forward where weights are trained, and once where they are frozen
+    if (
+        key == "pretrain"
+    ):  # backward is twice forward where weights are trained, and once where they are frozen
         return 3 * visual + 2 * encoder
     if key == "finetune":
         return 3 * visual + 2 * (encoder + cross + decoder)
-    return visual + encoder + cross + 8 * decoder if key.startswith(("evaluate", "translate")) else 0.0
+    return (
+        visual + encoder + cross + 8 * decoder if key.startswith(("evaluate", "translate")) else 0.0
+    )
 
 
 def peak_rate(dtype: torch.dtype) -> float:
     """FLOP a second in a large matrix product."""
     n, times = 8192 if GPU else 2048, []
     x = torch.randn(n, n, dtype=dtype, device=ranks.device())
+    product = torch.nn.Sequential(torch.nn.Linear(n, n)).to(x).requires_grad_(False)
+    replace_linears(product)
     for _ in range(8):
         started = time.perf_counter()
-        Linear(x, x[0])(x)[0, 0].item()
+        product(x)[0, 0].item()
         times.append(time.perf_counter() - started)
     return 2 * n**3 / min(times)
 
 
 def measure(folder: Path, key: str, side: str, share: int = 0, shares: int = 1) -> dict[str, Any]:
-    line = [sys.executable, "-m", "benchmarks.measure", str(folder), key, side, str(share), str(shares)]
-    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    """`side` is "baseline", "ours", or a trick of switches.py for ours without it."""
+    line = [
+        sys.executable,
+        "-m",
+        "benchmarks.measure",
+        str(folder),
+        key,
+        side,
+        str(share),
+        str(shares),
+    ]
+    done = subprocess.run(
+        line, cwd=ROOT, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
+    )
     if done.returncode:
         say(done.stderr)
         raise UserError(f"{key} ({side}) failed with exit code {done.returncode}.")
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare(ours: list[dict], theirs: list[dict], frames: str = "frames", seconds: str = "seconds") -> dict[str, Any]:
-    """Each side's frames a second over all rounds, their ratio, and the lowest and highest ratio of one round."""
+def compare(
+    ours: list[dict], theirs: list[dict], frames: str = "frames", seconds: str = "seconds"
+) -> dict[str, Any]:
+    """Each side's frames a second, their ratio, and the lowest and highest ratio of a round."""
     a, b = (sum(x[frames] for x in side) / sum(x[seconds] for x in side) for side in (ours, theirs))
-    each = [x[frames] / x[seconds] / (y[frames] / y[seconds]) for x, y in zip(ours, theirs, strict=True)]
+    each = [
+        x[frames] / x[seconds] / (y[frames] / y[seconds]) for x, y in zip(ours, theirs, strict=True)
+    ]
     return {"ours": a, "baseline": b, "ratio": a / b, "spread": [min(each), max(each)]}
 
 
 def whole_epoch(found: dict) -> dict[str, float]:
     """From one round's steps, dev pass and save, an epoch of PHOENIX14T."""
     steps, dev = found["seconds"] / found["frames"], found["dev_seconds"] / found["dev_frames"]
-    return {"frames": FRAMES["train"], "seconds": FRAMES["train"] * steps + FRAMES["dev"] * dev + found["save_seconds"]}
+    return {
+        "frames": FRAMES["train"],
+        "seconds": FRAMES["train"] * steps + FRAMES["dev"] * dev + found["save_seconds"],
+    }
 
 
-def rows_for(folder: Path, key: str, lengths: list[int], rates: dict[str, float], rounds: int) -> dict[str, dict]:
-    if key == "busy" or key.endswith("16gb"):
+def rows_for(
+    folder: Path, key: str, lengths: list[int], rates: dict[str, float], rounds: int
+) -> dict[str, dict]:
+    if key == "busy" or key.endswith(("16gb", "long")):
         found = measure(folder, key, "ours")
         return {key: found | {"ours": found["frames"] / found["seconds"]}}
-    # The sides take turns, and the first alternates. To save time, a slow baseline does half of the clips in each.
-    ours, theirs, shares = [], [], 2 if key in ("pretrain", "finetune", "evaluate", "describe") else 1
+    # The sides take turns to go first. To save time, a slow baseline does half the clips a round.
+    ours, theirs, shares = (
+        [],
+        [],
+        2 if key in ("pretrain", "finetune", "evaluate", "describe") else 1,
+    )
     for n in range(rounds):
         for side in ("baseline", "ours") if n % 2 == 0 else ("ours", "baseline"):
             if side == "ours":
@@ -127,7 +178,10 @@ def rows_for(folder: Path, key: str, lengths: list[int], rates: dict[str, float]
             else:
                 theirs.append(measure(folder, key, side, n % shares, shares))
     found = compare(ours, theirs) | {"seconds": sum(lengths) / compare(ours, theirs)["ours"]}
-    found |= {"peak_gb": max(x["peak_gb"] for x in ours), "baseline_peak_gb": max(x["peak_gb"] for x in theirs)}
+    found |= {
+        "peak_gb": max(x["peak_gb"] for x in ours),
+        "baseline_peak_gb": max(x["peak_gb"] for x in theirs),
+    }
     if key == "evaluate":
         tokens = [ids for x in theirs[:shares] for ids in x["tokens"]]
         found["same_tokens"] = ours[0]["tokens"][: len(tokens)] == tokens
@@ -136,80 +190,125 @@ def rows_for(folder: Path, key: str, lengths: list[int], rates: dict[str, float]
         found["floor_share"] = work / rates["mixed" if mixed else "float32"] / found["seconds"]
     if key not in EPOCHS:
         return {key: found}
-    return {key: found, f"{key}_epoch": compare(list(map(whole_epoch, ours)), list(map(whole_epoch, theirs)))}
+    return {
+        key: found,
+        f"{key}_epoch": compare(list(map(whole_epoch, ours)), list(map(whole_epoch, theirs))),
+    }
 
 
 def projected_hours(rows: dict[str, dict]) -> dict[str, dict[str, float]]:
-    """Each stage of the paper's PHOENIX14T run on this device. On a CPU, describing is timed on a far smaller MLLM."""
+    """Each stage of the paper's PHOENIX14T run. A CPU describes with too small an MLLM to tell."""
     work = {"describe": sum(FRAMES.values())} if GPU else {}
     work |= {f"{stage}_epoch": epochs * FRAMES["train"] for stage, epochs in EPOCHS.items()}
     work |= {"evaluate": FRAMES["test"]}
     return {
-        key.removesuffix("_epoch"): {side: frames / rows[key][side] / 3600 for side in ("baseline", "ours")}
+        key.removesuffix("_epoch"): {
+            side: frames / rows[key][side] / 3600 for side in ("baseline", "ours")
+        }
         for key, frames in work.items()
         if key in rows
     }
 
 
 def table(rows: dict[str, dict], device: str) -> str:
-    columns = {"baseline": "{:.4g}", "ours": "{:.4g}", "ratio": "{:.2f}x", "spread": "{0[0]:.2f} to {0[1]:.2f}"}
+    columns = {
+        "baseline": "{:.4g}",
+        "ours": "{:.4g}",
+        "ratio": "{:.2f}x",
+        "spread": "{0[0]:.2f} to {0[1]:.2f}",
+    }
     columns |= {"baseline_peak_gb": "{:.1f}", "peak_gb": "{:.1f}", "floor_share": "{:.0%}"}
-    titles = ["Key", "Device", "Their frames/s", "Ours", "Ratio", "Spread", "Their peak GB", "Ours", "Of the floor"]
+    titles = [
+        "Key",
+        "Device",
+        "Their frames/s",
+        "Ours",
+        "Ratio",
+        "Spread",
+        "Their peak GB",
+        "Ours",
+        "Of the floor",
+    ]
     lines = ["| " + " | ".join(titles) + " |", "|---|---" + "|--:" * len(columns) + "|"]
-    for key, found in ((key, found) for key, found in rows.items() if key != "operators"):
-        cells = [style.format(found[name]) if name in found else "" for name, style in columns.items()]
+    for key, found in rows.items():
+        cells = [
+            style.format(found[name]) if name in found else "" for name, style in columns.items()
+        ]
         lines.append("| " + " | ".join([f"`{key}`", device, *cells]) + " |")
     lines.append("")
     if "translate" in rows:
         lines.append(f"One clip is translated in {1000 * rows['translate']['seconds']:,.0f} ms.")
     if "evaluate" in rows:
-        lines.append(f"evaluate gave the same tokens as the recipe: {rows['evaluate']['same_tokens']}")
+        lines.append(
+            f"evaluate gave the same tokens as the recipe: {rows['evaluate']['same_tokens']}"
+        )
     if "busy" in rows:
         lines.append(f"The loader keeps the device {rows['busy']['busy']:.0%} busy.")
-    for stage, counts in rows.get("operators", {}).items():
-        lines.append(f"Operator calls in a step of {stage}, by its clips: {counts}")
     for stage, hours in projected_hours(rows).items():
         lines.append(
-            "Projected for PHOENIX14T, {}: {ours:,.1f} hours, and theirs {baseline:,.1f}".format(stage, **hours)
+            "Projected for PHOENIX14T, {}: {ours:,.1f} hours, and theirs {baseline:,.1f}".format(
+                stage, **hours
+            )
         )
     return "\n".join(lines)
 
 
-@command
-def main(args: Options) -> None:
-    work: dict[str, tuple] = workloads(args.tiny, args.seed) | {"operators": ([],)}
-    keys = args.only.split(",") if args.only else list(work)
-    if unknown := set(keys) - set(work):
+def write_inputs(folder: Path, keys: list[str], args: Options) -> dict[str, list[int]]:
+    """The language model, and each row's data set. Returns the lengths of each row's clips."""
+    work = workloads(args.tiny, args.seed)
+    unknown = set(keys) - set(work)
+    if unknown:
         raise UserError(f"there is no row {min(unknown)}; the rows are {', '.join(work)}.")
-    rates = {"float32": peak_rate(torch.float32)}
-    rates["mixed"] = peak_rate(ranks.autocast_type())
+
+    plan = {"image_size": 224, "mllm": "7B" if GPU else "small", "precision": args.precision}
+    sizes = synthetic.MBART_LARGE
+    if args.tiny:
+        plan |= {"image_size": 32, "mllm": "tiny"}
+        sizes = {"d_model": 32, "layers": 1, "attention_heads": 2, "ffn_dim": 32, "vocab": 2400}
+    (folder / "plan.json").write_text(json.dumps(plan))
+
+    if not all(key.startswith(("load", "describe")) for key in keys):
+        # In a process of its own, because a child's peak memory starts from its parent's.
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            pool.submit(synthetic.write_mbart, folder / "lm", sizes).result()
+
+    rng = np.random.default_rng(args.seed)
+    for key in keys:
+        lengths, *frames = work[key]
+        dev = [2, 3]
+        if key in EPOCHS and not args.tiny:
+            dev = synthetic.lengths(32 if GPU else 2, rng)
+        synthetic.write_dataset(folder / key, {"train": lengths, "dev": dev}, *frames)
+    return {key: work[key][0] for key in keys}
+
+
+@cli.command
+def main(argv: list[str]) -> None:
+    args = cli.parse(Options, argv, __doc__)
+    args.check()
+    keys = [key for key in workloads(args.tiny) if key not in ON_REQUEST]
+    if args.only:
+        keys = args.only.split(",")
+
+    dtype = ranks.autocast_type(args.precision)
+    rates = {"float32": peak_rate(torch.float32), "mixed": peak_rate(dtype)}
     kind = torch.cuda.get_device_name() if GPU else torch.backends.cpu.get_cpu_capability()
-    device = f"{kind}, {str(ranks.autocast_type()).removeprefix('torch.')}"
+    device = f"{kind}, {str(dtype).removeprefix('torch.')}"
     speeds = f"{rates['mixed'] / 1e9:.0f} GFLOP/s ({rates['float32'] / 1e9:.0f} in float32)"
-    machine = f"{device}, {platform.machine()}, {torch.get_num_threads()} threads, {speeds}, torch {torch.__version__}"
-    rows, rng = {}, np.random.default_rng(args.seed)
+    threads = f"{torch.get_num_threads()} threads"
+    machine = f"{device}, {platform.machine()}, {threads}, {speeds}, torch {torch.__version__}"
+
+    rows = {}
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        plan = {"image_size": 32 if args.tiny else 224, "mllm": "tiny" if args.tiny else "7B" if GPU else "small"}
-        (folder / "plan.json").write_text(json.dumps(plan))
-        toy = {"d_model": 32, "layers": 1, "attention_heads": 2, "ffn_dim": 32, "vocab": 2400}
-        if not all(key.startswith(("load", "describe", "operators")) for key in keys):
-            # In a process of its own, because a child's peak memory starts from its parent's.
-            sizes = toy if args.tiny else synthetic.MBART_LARGE
-            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                pool.submit(synthetic.write_mbart, folder / "lm", sizes).result()
-        for key in keys:
-            if key == "operators":
-                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                    rows[key] = pool.submit(operators.count_both_stages, folder / key).result()
-                continue
-            lengths, *frames = work[key]
-            dev = [2, 3] if args.tiny or key not in EPOCHS else synthetic.lengths(32 if GPU else 2, rng)
-            synthetic.write_dataset(folder / key, {"train": lengths, "dev": dev}, *frames)
-            rows |= (found := rows_for(folder, key, lengths, rates, args.rounds))
+        for key, lengths in write_inputs(Path(name), keys, args).items():
+            found = rows_for(Path(name), key, lengths, rates, args.rounds)
             say(json.dumps(found))
-    summary = {"machine": machine, "hours": projected_hours(rows)} | rows
-    print(json.dumps(summary) if args.json else f"{machine}\n\n{table(rows, device)}")
+            rows |= found
+
+    if args.json:
+        print(json.dumps({"machine": machine, "hours": projected_hours(rows)} | rows))
+    else:
+        print(f"{machine}\n\n{table(rows, device)}")
 
 
 if __name__ == "__main__":

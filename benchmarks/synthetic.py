@@ -1,4 +1,4 @@
-"""Data and models of the real sizes with random content, so that the benchmarks and tests need no download."""
+"""Data and models of the real sizes with random content, which need no download."""
 
 import csv
 import math
@@ -6,30 +6,66 @@ import random
 import shutil
 from pathlib import Path
 from typing import Any
+
 import av
 import numpy as np
 import torch
 import transformers as hf
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
 from support import files
-from support.datasets import DataOptions, Dataset
-from support.descriptions import FILE, Writer
+from support.descriptions.jobs import Recipe
+from support.descriptions.store import FILE
+from support.descriptions.writer import Writer
+from support.options import DataOptions
+from support.reading.corpus import Corpus
 
 # Every fifth percentile of the clip lengths in PHOENIX14T's dev and test splits.
-QUANTILES = [16, 37, 47, 56, 64, 73, 80, 87, 92, 97, 102, 107, 112, 117, 123, 130, 139, 149, 161, 180, 272]
-WORDS = [f"w{i}" for i in range(2196)]  # with the special tokens, about the 2,200 that PHOENIX14T's training text uses
-MBART_LARGE = {"d_model": 1024, "layers": 12, "attention_heads": 16, "ffn_dim": 4096, "vocab": 250_054}
+QUANTILES = [
+    16,
+    37,
+    47,
+    56,
+    64,
+    73,
+    80,
+    87,
+    92,
+    97,
+    102,
+    107,
+    112,
+    117,
+    123,
+    130,
+    139,
+    149,
+    161,
+    180,
+    272,
+]
+# With the special tokens, these are about the 2,200 that PHOENIX14T's training text uses.
+WORDS = [f"w{i}" for i in range(2196)]
+MBART_LARGE = {
+    "d_model": 1024,
+    "layers": 12,
+    "attention_heads": 16,
+    "ffn_dim": 4096,
+    "vocab": 250_054,
+}
 
 
 def lengths(count: int, rng: np.random.Generator) -> list[int]:
-    """Clip lengths as in PHOENIX14T, in random order: one from each of `count` equal slices of their distribution."""
+    """Clip lengths as in PHOENIX14T, in random order: one from each of `count` quantiles."""
     shares = (rng.permutation(count) + rng.random(count)) / count
-    return np.interp(shares, np.linspace(0, 1, len(QUANTILES)), QUANTILES).round().astype(int).tolist()
+    return (
+        np.interp(shares, np.linspace(0, 1, len(QUANTILES)), QUANTILES).round().astype(int).tolist()
+    )
 
 
 def picture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
-    """Smooth shapes with a little noise. At 260 x 210 its PNG is the size of a real PHOENIX14T frame's, 40 kB."""
+    """Smooth shapes with a little noise. At 260 x 210 its PNG has 40 kB, as PHOENIX14T's do."""
     coarse = Image.fromarray(rng.integers(0, 250, (3, 3, 3), np.uint8)).resize(
         (width, height), Image.Resampling.BILINEAR
     )
@@ -39,7 +75,10 @@ def picture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
 def write_video(path: Path, frames: Any, codec: str = "libx264", **options: str) -> None:
     with av.open(str(path), "w", container_options=options) as container:
         stream: Any = container.add_stream(codec, rate=25)
-        (stream.cctx.height, stream.cctx.width), stream.cctx.pix_fmt = frames[0].shape[:2], "yuv420p"
+        (stream.cctx.height, stream.cctx.width), stream.cctx.pix_fmt = (
+            frames[0].shape[:2],
+            "yuv420p",
+        )
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())
@@ -62,9 +101,12 @@ def write_table(path: Path, rows: list[tuple[str, str]]) -> None:
 
 
 def write_dataset(
-    folder: Path, splits: dict[str, list[int]], shape: tuple[int, int] = (260, 210), kind: str = "png"
+    folder: Path,
+    splits: dict[str, list[int]],
+    shape: tuple[int, int] = (260, 210),
+    kind: str = "png",
 ) -> None:
-    """Clips of these lengths, with sentences of 19 words: 21 tokens, as in PHOENIX14T. Equal lengths share frames."""
+    """Clips of these lengths, with 21 tokens each as in PHOENIX14T. Equal lengths share frames."""
     rng, made = random.Random(0), {}
     folder.mkdir(parents=True, exist_ok=True)
     for split, lengths in splits.items():
@@ -81,31 +123,40 @@ def write_dataset(
 
 
 def write_descriptions(data: Path, folder: Path, width: int = 768) -> None:
-    dataset, rng = Dataset(DataOptions(data=str(data), out=str(folder))), np.random.default_rng(0)
-    clips = [clip for split in dataset.splits for clip in dataset.clips(split)]
+    rng = np.random.default_rng(0)
+    corpus = Corpus(DataOptions(data=str(data), out=str(folder)))
+    clips = corpus.clips(corpus.splits)
     with files.connect(folder / FILE) as db:
-        store = Writer(db, folder / FILE, {"mllm": "random"}, None)
+        store = Writer(db, folder / FILE, Recipe(mllm="random"), clips)
         for clip in clips:
-            ids = [store.claim(rng.bytes(16))[0] for _ in range(clip.frames)]
+            ids = [store.row_for(rng.bytes(16))[0] for _ in range(clip.frames)]
             store.add_clip(clip, np.array(ids))
-            store.add_texts({i: f"description {i}" for i in ids})
+            store.set_texts({i: f"description {i}" for i in ids})
             store.add_features(ids, rng.normal(size=(len(ids), width)))
 
 
 def mbart_config(d_model: int, vocab: int, **each_side: int) -> Any:
-    sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in each_side.items()}
-    return hf.MBartConfig(vocab_size=vocab, d_model=d_model, activation_function="relu", scale_embedding=True, **sizes)
+    sizes = {
+        f"{side}_{key}": value
+        for side in ("encoder", "decoder")
+        for key, value in each_side.items()
+    }
+    return hf.MBartConfig(
+        vocab_size=vocab, d_model=d_model, activation_function="relu", scale_embedding=True, **sizes
+    )
 
 
 def write_mbart(folder: Path, sizes: dict[str, int]) -> None:
-    words = WORDS + [f"x{i}" for i in range(sizes["vocab"] - len(WORDS) - 57)]  # 57 special tokens and languages
+    words = WORDS + [
+        f"x{i}" for i in range(sizes["vocab"] - len(WORDS) - 57)
+    ]  # 57 special tokens and languages
     pieces = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0)] + [(f"▁{word}", -1.0) for word in words]
     hf.MBart50Tokenizer(vocab=pieces).save_pretrained(folder)
     torch.manual_seed(0)
     hf.MBartForConditionalGeneration(mbart_config(**sizes)).save_pretrained(folder)
 
 
-# LLaVA-OneVision: the paper's 7B, one with SmolVLM-256M's language model and a like amount of vision, and a toy.
+# LLaVA-OneVision: the paper's 7B, one of about the size of SmolVLM-256M, and a toy.
 LLAVA = {
     "7B": {"text": (3584, 18944, 28, 28, 4, 152_128), "vision": (1152, 4304, 26, 16, 384, 14)},
     "small": {"text": (576, 1536, 30, 9, 3, 49_280), "vision": (768, 3072, 12, 12, 128, 16)},
@@ -119,14 +170,21 @@ def llava(size: str) -> tuple[Any, Any]:
     v_width, v_ffn, v_layers, v_heads, side, patch = LLAVA[size]["vision"]
     special = ["<pad>", "<|im_end|>", "<unk>", "<image>", "<video>"]
     inner = Tokenizer(
-        models.WordLevel({w: i for i, w in enumerate(special + [f"w{i}" for i in range(vocab - 5)])}, "<unk>")
+        models.WordLevel(
+            {w: i for i, w in enumerate(special + [f"w{i}" for i in range(vocab - 5)])}, "<unk>"
+        )
     )
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
     tokenizer = hf.PreTrainedTokenizerFast(
-        tokenizer_object=inner, pad_token=special[0], eos_token=special[1], extra_special_tokens=special[3:]
+        tokenizer_object=inner,
+        pad_token=special[0],
+        eos_token=special[1],
+        extra_special_tokens=special[3:],
     )
     grid = (
-        [[side * rows, side * columns] for rows in (1, 2) for columns in (1, 2)] if size != "small" else [[side, side]]
+        [[side * rows, side * columns] for rows in (1, 2) for columns in (1, 2)]
+        if size != "small"
+        else [[side, side]]
     )
     square = {"height": side, "width": side}
     processor = hf.LlavaOnevisionProcessor(
@@ -149,9 +207,14 @@ def llava(size: str) -> tuple[Any, Any]:
 
     config = hf.LlavaOnevisionConfig(
         vision_config=hf.SiglipVisionConfig(
-            **sizes(v_width, v_ffn, v_layers, v_heads), image_size=side, patch_size=patch, vision_use_head=False
+            **sizes(v_width, v_ffn, v_layers, v_heads),
+            image_size=side,
+            patch_size=patch,
+            vision_use_head=False,
         ),
-        text_config=hf.Qwen2Config(**sizes(width, ffn, layers, heads), num_key_value_heads=kv_heads, vocab_size=vocab),
+        text_config=hf.Qwen2Config(
+            **sizes(width, ffn, layers, heads), num_key_value_heads=kv_heads, vocab_size=vocab
+        ),
         image_token_index=3,
         video_token_index=4,
         image_grid_pinpoints=grid,

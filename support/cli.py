@@ -1,145 +1,102 @@
-"""What every command shares: flags from a dataclass, messages, and errors as one sentence."""
+"""What every command shares: flags parsed by tyro, and errors shown as one sentence."""
 
-import argparse, dataclasses, functools, io, math, operator, os, re, signal, sys, threading, weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Annotated, Any, Literal, get_args, get_origin
-from tqdm import tqdm
+import functools
+import io
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-Workers = Annotated[int | None, "loader processes a rank (default: the spare cores beside a GPU)", ">= 0"]
-LEADER = os.environ.get("RANK", "0") == "0"  # the one process that speaks and writes
+import tyro
+
+from support.console import LEADER, close_bars, say
+from support.errors import UserError, first_line, is_out_of_memory
+
+Options = TypeVar("Options")
+
 FINISHED = threading.Event()  # set once a command has run to its end
-BARS: weakref.WeakSet[tqdm] = weakref.WeakSet()
-BOUNDS = {">": (operator.gt, "more than"), ">=": (operator.ge, "at least"), "<": (operator.lt, "less than")}
+TYRO_CONFIG = (
+    tyro.conf.DisallowNone,  # "None" is a word like any other
+    tyro.conf.HelptextFromCommentsOff,  # a flag's help is its docstring
+)
 
 
-class UserError(Exception):
-    """A problem that the user can put right. It is shown as one sentence, without a traceback."""
+def parse(options: type[Options], argv: Sequence[str], doc: str | None) -> Options:
+    """The command line as an instance of a dataclass, whose fields are the flags."""
+    return tyro.cli(options, args=argv, description=doc, config=TYRO_CONFIG, console_outputs=LEADER)
 
 
-@dataclasses.dataclass
-class Flags:
-    """Subclasses declare a flag as `name: Annotated[type, "help"] = default`. Bounds such as "> 0" may follow."""
-
-    typed: set[str] = dataclasses.field(default_factory=set)  # the flags that were on the command line
-
-
-@dataclasses.dataclass
-class SearchOptions(Flags):
-    max_new_tokens: Annotated[int, "the longest translation", "> 0"] = 150
-    beams: Annotated[int, "of the search", "> 0"] = 8
-
-
-@dataclasses.dataclass
-class TranslationOptions(SearchOptions):
-    checkpoint: Annotated[str | None, "ours or the authors' (default: OUT/finetune/best.safetensors)"] = None
-    lm: Annotated[str | None, "the language model, if it has moved or the checkpoint is the authors'"] = None
-    batch_size: Annotated[int, "clips decoded together on a rank", "> 0"] = 32
-    workers: Workers = None
+def parse_with_paths(
+    options: type[Options], argv: Sequence[str], doc: str | None
+) -> tuple[Options, list[str]]:
+    """The same, and the paths that stand before, between or after the flags."""
+    args, paths = tyro.cli(
+        options,
+        args=argv,
+        description=doc,
+        config=TYRO_CONFIG,
+        console_outputs=LEADER,
+        return_unknown_args=True,
+    )
+    # Many of How2Sign's files begin with a dash, so such a word is a path if the file is there.
+    for path in paths:
+        if path.startswith("-") and not os.path.exists(path):
+            raise UserError(f"{path} is neither a flag nor a file; --help lists the flags.")
+    return args, paths
 
 
-def parse(options: type[Flags], argv: Sequence[str] | None, doc: str | None) -> Any:
-    parser = argparse.ArgumentParser(description=doc, argument_default=argparse.SUPPRESS, allow_abbrev=False)
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    words = list(sys.argv[1:] if argv is None else argv)
-    for option in dataclasses.fields(options):
-        if get_origin(option.type) is not Annotated:
-            continue
-        (kind, text, *bounds), name, default = get_args(option.type), option.name, option.default
-        if isinstance(default, str | int | float):
-            text += f" (default: {default})"
-        if kind is bool:
-            parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, help=text)
-        elif get_origin(kind) is Literal:
-            parser.add_argument(flag(name), choices=get_args(kind), help=text)
-        elif get_origin(kind) is list:
-            parser.add_argument(name, nargs="*", type=lambda word: word.lstrip("\0"), help=text)
-            # Many How2Sign files begin with a dash. A NUL hides it from argparse, and no real argument can hold one.
-            words = [f"\0{word}" if word.startswith("-") and os.path.exists(word) else word for word in words]
-        else:
-            kind = (get_args(kind) or [kind])[0]  # int, of int | None
-            parser.add_argument(flag(name), type=functools.partial(convert, name, kind, bounds), help=text)
-    values = vars(parser.parse_intermixed_args(words))
-    return options(typed=set(values), **values)
+def typed_flags(argv: Sequence[str]) -> set[str]:
+    """The names of the fields that the command line sets, even if only to their defaults."""
+    names = set()
+    for word in argv:
+        if word.startswith("--"):
+            name = word.removeprefix("--").partition("=")[0].replace("-", "_")
+            names.add(name)
+            names.add(name.removeprefix("no_"))  # --no-mapper sets `mapper`
+    return names
 
 
-def convert(name: str, kind: type, bounds: list[str], word: str) -> Any:
-    try:
-        value = kind(word.lstrip("\0"))
-    except ValueError:
-        raise UserError(f"{flag(name)} takes a {'whole ' * (kind is int)}number, not {word!r}.") from None
-    for sign, limit in map(str.split, bounds):
-        if not BOUNDS[sign][0](value, float(limit)):
-            raise UserError(f"{flag(name)} must be {BOUNDS[sign][1]} {'zero' if limit == '0' else limit}.")
-    if kind is float and not math.isfinite(value):
-        raise UserError(f"{flag(name)} must be a finite number.")
-    return value
+def interrupt(signal_number: int, frame: object) -> None:
+    """Treat SIGTERM as Ctrl-C."""
+    raise KeyboardInterrupt(signal_number)
 
 
-def flag(name: str, value: Any = None) -> str:
-    """A setting as it is typed: --epochs, --epochs 80, --small-vocab or --no-mapper."""
-    word = ("--no-" if value is False else "--") + name.replace("_", "-")
-    return word if value is None or isinstance(value, bool) else f"{word} {value}"
+def command(main: Callable[[list[str]], None]) -> Callable[..., None]:
+    """Make main(argv) a command, which by default is given the process's own arguments.
 
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
-    return "; ".join(f"{key} was {old[key]!r}, now {new[key]!r}" for key in new if old.get(key, new[key]) != new[key])
-
-
-def say(message: str) -> None:
-    if LEADER:
-        tqdm.write(message, file=sys.stderr)
-
-
-def progress(items: Iterable | None, label: str, **options: Any) -> tqdm:
-    """A bar with an ETA. In a log file it is drawn twice a minute."""
-    pace = {} if sys.stderr.isatty() else {"mininterval": 30, "maxinterval": 60}
-    BARS.add(bar := tqdm(items, desc=label, disable=not LEADER, leave=False, **pace | options))
-    return bar
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-
-
-def out_of_memory(error: BaseException | None) -> bool:
-    """On a GPU, or on a CPU."""
-    return isinstance(error, RuntimeError) and bool(re.search("(?i)out ?of ?memory|t allocate memory", repr(error)))
-
-
-def stop(number: int, frame: object = None) -> None:
-    raise KeyboardInterrupt(number)
-
-
-def command(main: Callable[[Any], None]) -> Callable[..., None]:
-    """Call main(args) with the flags that its annotation declares."""
-    # What a user can cause becomes one sentence and a non-zero exit. A bug keeps its traceback.
+    What a user can cause becomes one sentence and a non-zero exit. A bug keeps its traceback.
+    """
 
     @functools.wraps(main)
     def run(argv: Sequence[str] | None = None) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # sentences are UTF-8 whatever the locale
+        if isinstance(sys.stdout, io.TextIOWrapper):  # sentences are UTF-8, whatever the locale
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-        before = signal.signal(signal.SIGTERM, stop)
+        earlier_handler = signal.signal(signal.SIGTERM, interrupt)
+        FINISHED.clear()
         try:
-            FINISHED.clear()
-            main(parse(main.__annotations__["args"], argv, main.__globals__["__doc__"]))
+            main(list(sys.argv[1:] if argv is None else argv))
             FINISHED.set()
-        except KeyboardInterrupt as interrupt:
+        except KeyboardInterrupt as stop:
             say("Stopped. Run the same command to go on.")
-            sys.exit(128 + (interrupt.args or [signal.SIGINT])[0])
-        except BrokenPipeError:  # python data.py --list | head
+            signal_number = stop.args[0] if stop.args else signal.SIGINT
+            sys.exit(128 + signal_number)
+        except BrokenPipeError:
+            # As in `python data.py --list | head`. Python would fail again, flushing at exit.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
         except (UserError, OSError) as error:
             sys.exit(f"error: {first_line(error)}.")
         except RuntimeError as error:
-            if out_of_memory(error):
+            if is_out_of_memory(error):
                 sys.exit("error: the device ran out of memory; free some, or take a smaller model.")
             if re.search("Connection (closed|reset) by peer|Broken pipe", str(error)):
                 sys.exit("error: another rank has stopped, so this one stops too.")
             raise
         finally:
-            signal.signal(signal.SIGTERM, before)
-            for bar in list(BARS):  # so that an error starts on a clean line
-                bar.close()
+            signal.signal(signal.SIGTERM, earlier_handler)
+            close_bars()
 
     return run

@@ -1,4 +1,4 @@
-"""The language models of Table C.2 and a few more, and how each marks the language of a sentence.
+"""The language models of Table C.2 and a few more, and how each marks a sentence.
 
 mBART-50, M2M-100, NLLB    </s> lang words </s>
 mBART-25                   lang words </s> lang
@@ -8,96 +8,129 @@ T5, mT5, ByT5              <pad> words </s>
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
-from model import MMSLT
-from support import hub
-from support.cli import UserError
-from support.video import Clip
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
+
+from support import hub, ranks
+from support.errors import UserError
+from support.reading.clips import Entry
 
 FAMILIES = ("mbart", "m2m_100", "bart", "t5", "mt5", "umt5")  # NLLB is an m2m_100, and ByT5 a t5
-NLLB = {"de": "deu_Latn", "zh": "zho_Hans", "en": "eng_Latn"}  # for other languages, --lang takes NLLB's own code
-MAX_UNKNOWN = 0.05  # the share of <unk> in the training sentences
-MAX_FRAMES = 500  # of a clip in training; the longest in PHOENIX14T has 475
+NLLB_CODES = {"de": "deu_Latn", "zh": "zho_Hans", "en": "eng_Latn"}  # --lang takes its others too
 IGNORE = -100  # the label that F.cross_entropy skips
 
 
-def load_lm(name: str) -> Any:
+@dataclass(frozen=True)
+class Origin:
+    """A language model as it was loaded. A checkpoint need not hold what can be loaded again."""
+
+    fingerprint: int  # by which a checkpoint knows its language model
+    names: frozenset[str]  # of its tensors
+
+
+def load_lm(name: str) -> PreTrainedModel:
+    """A pre-trained encoder-decoder, with its Origin in the attribute `origin`."""
     config = hub.load(AutoConfig, name)
     if config.model_type not in FAMILIES:
-        raise UserError(f"{name} is a {config.model_type} model; --lm takes mBART, M2M-100, NLLB, BART or a T5.")
-    config.encoder_layerdrop = config.decoder_layerdrop = 0.0  # as in mBART, every layer trains in every step
-    config.max_position_embeddings = getattr(config, "max_position_embeddings", 1024)  # T5 has no limit of its own
+        advice = "--lm takes mBART, M2M-100, NLLB, BART or a T5"
+        raise UserError(f"{name} is a {config.model_type} model; {advice}.")
+
+    # As in mBART, every layer trains in every step.
+    config.encoder_layerdrop = 0.0
+    config.decoder_layerdrop = 0.0
+    config.use_cache = False  # only beam search needs one, and it asks
+    if not hasattr(config, "max_position_embeddings"):  # T5 has no limit of its own
+        config.max_position_embeddings = 1024
+
     lm = hub.load_model(AutoModelForSeq2SeqLM, name, config=config)
-    # A checksum of a few values from each matrix, by which a checkpoint knows its language model.
-    samples = {weight.detach()[-1, :16].numpy().tobytes() for weight in lm.parameters() if weight.dim() == 2}
-    lm.config.fingerprint = zlib.crc32(b"".join(sorted(samples)))
+    lm.origin = Origin(fingerprint(lm), frozenset(lm.state_dict()))
     return lm
 
 
-def too_long(clip: Clip, model: MMSLT) -> str:
-    """Why a clip cannot be translated whole, if it cannot: each of the T' = ⌈T/4⌉ + 1 steps needs a position."""
-    T, most = len(clip.at_rate(model.config.frame_rate)), 4 * (model.lm.config.max_position_embeddings - 1)
-    return f"{clip.path} has {T} frames, and the limit is {most}; cut it into sentences." if most < T else ""
+def fingerprint(lm: PreTrainedModel) -> int:
+    """A checksum of a few values from each matrix."""
+    matrices = [weight.detach() for weight in lm.parameters() if weight.dim() == 2]
+    samples = {matrix[-1, :16].numpy().tobytes() for matrix in matrices}
+    return zlib.crc32(b"".join(sorted(samples)))
 
 
 class Tokenizer:
+    """The language model's tokenizer, `inner`, set to one language."""
+
     def __init__(self, name: str, lang: str) -> None:
         self.inner = hub.load(AutoTokenizer, name)
         self.eos: int = self.inner.eos_token_id
+        self.pad: int = self.inner.pad_token_id
+        self.writes_bytes = "ByT5" in type(self.inner).__name__
+
         if hasattr(self.inner, "src_lang"):
-            self.inner.src_lang = self.find_code(name, lang.lower().replace("-", "_"))
-        elif self.inner.bos_token and lang.lower()[:2] != "en":
-            raise UserError(f"the tokenizer of {name} has no language {lang!r}; it is for English alone.")
-        empty = self.encode("")
-        # What the decoder is given before it chooses a word.
-        self.prefix: list[int] = [self.eos, empty[0]] if empty[-1] == self.eos else [empty[-1]]
-        self.prefix = self.prefix if len(empty) > 1 else [self.inner.pad_token_id]
+            self.inner.src_lang = self.find_code(name, lang)
+        elif self.inner.bos_token and not lang.lower().startswith("en"):  # BART
+            cause = f"the tokenizer of {name} has no language {lang!r}"
+            raise UserError(f"{cause}; it is for English alone.")
+
+        self.prefix = self.find_prefix()
+        # With --small-vocab, the sorted ids of the tokens that ψ_dec has logits for.
+        self.vocab: Tensor | None = None
 
     def find_code(self, name: str, lang: str) -> str:
+        """The tokenizer's own code for a language, such as de_DE for de."""
+        wanted = lang.lower().replace("-", "_")
         codes = getattr(self.inner, "lang_code_to_id", None) or self.inner.all_special_tokens
         for code in codes:
-            if lang in (code.lower(), code.lower().split("_")[0]) or code == NLLB.get(lang):
+            language = code.lower().partition("_")[0]
+            if wanted in (code.lower(), language) or code == NLLB_CODES.get(wanted):
                 return code
-        raise UserError(f"the tokenizer of {name} has no language {lang!r}; it has {', '.join(list(codes)[:60])}.")
+        known = ", ".join(list(codes)[:60])
+        raise UserError(f"the tokenizer of {name} has no language {wanted!r}; it has {known}.")
 
-    def encode(self, text: str) -> tuple[int, ...]:
-        return tuple(self.inner(text).input_ids)
+    def find_prefix(self) -> list[int]:
+        """What the decoder is given before it chooses a word. See the table at the top."""
+        marks = self.encode("")
+        if len(marks) == 1:  # T5: </s>
+            return [self.pad]
+        if marks[-1] != self.eos:  # mBART-25: </s> lang
+            return [marks[-1]]
+        return [self.eos, marks[0]]  # the others: lang </s>, or <s> </s>
+
+    def encode(self, text: str) -> list[int]:
+        return self.inner(text).input_ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        ids = [i for i in ids if i not in self.prefix]  # M2M-100 does not count its languages as special tokens
-        return " ".join(self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False).split())
+        # M2M-100 does not count its languages among the special tokens.
+        ids = [token for token in ids if token not in self.prefix]
+        text = self.inner.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return " ".join(text.split())
 
-    def vocabulary(self, clips: Sequence[Clip]) -> Tensor:
-        return torch.tensor(sorted({token for clip in clips for token in self.encode(clip.text)}))
+    def tokens_in(self, entries: Sequence[Entry]) -> Tensor:
+        """The sorted ids of the tokens that these sentences use."""
+        tokens = set()
+        for entry in entries:
+            tokens.update(self.encode(entry.text))
+        return torch.tensor(sorted(tokens))
 
-    def teacher_forcing(self, texts: list[str], vocab: Tensor | None, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The decoder's inputs, and for each the label that follows it, as an index of the logits. Both are (B, U)."""
-        U = max(map(len, sentences := [self.encode(text) for text in texts]))
-        rows = torch.tensor([[self.prefix[0], *ids] + [IGNORE] * (U - len(ids)) for ids in sentences])
-        labels = (rows := rows.to(device, non_blocking=True))[:, 1:].contiguous()
-        inputs = rows[:, :-1].where(labels != IGNORE, self.inner.pad_token_id)
-        return inputs, labels if vocab is None else torch.searchsorted(vocab, labels).where(labels != IGNORE, IGNORE)
+    def encode_batch(self, texts: list[str]) -> tuple[Tensor, Tensor]:
+        """Token ids on the device, and a mask that is False on padding. Both are (B, U)."""
+        sentences = [torch.tensor(self.encode(text)) for text in texts]
+        padded = pad_sequence(sentences, batch_first=True, padding_value=IGNORE)
+        padded = padded.to(ranks.device(), non_blocking=True)
+        mask = padded != IGNORE
+        return padded.where(mask, self.pad), mask
 
-    def check(self, clips: Sequence[Clip], limit: int) -> int:
-        """Refuse sentences that the language model cannot learn to write. Returns the tokens in the longest."""
-        sentences = self.inner([clip.text for clip in clips]).input_ids
-        shares = [ids.count(self.inner.unk_token_id) / max(1, len(ids) - 2) for ids in sentences]
-        if (share := sum(shares) / len(shares)) > MAX_UNKNOWN:
-            worst = shares.index(max(shares))
-            example = f"{clips[worst].text[:80]!r} becomes {self.inner.decode(sentences[worst])[:80]!r}"
-            raise UserError(f"the tokenizer does not know {share:.0%} of the text ({example}); take another --lm.")
-        for clip, ids in zip(clips, sentences, strict=True):
-            if len(ids) > limit:
-                raise UserError(f"{clip.where}: the sentence has {len(ids)} tokens, and the limit is {limit}.")
-        return max(map(len, sentences))
+    def teacher_forcing(self, texts: list[str]) -> tuple[Tensor, Tensor]:
+        """The decoder's inputs, and for each the index of the logit that should follow it.
 
+        Both are (B, U). The labels are IGNORE on padding.
+        """
+        tokens, mask = self.encode_batch(texts)
+        start = tokens.new_full((len(texts), 1), self.prefix[0])
+        inputs = torch.cat([start, tokens[:, :-1]], dim=1)
 
-def check_clips(train: list[Clip], dev: list[Clip], model: MMSLT, tokenizer: Tokenizer) -> tuple[int, int]:
-    """Refuse now what would stop either stage later. Returns the largest T and U that a step can have."""
-    for problem in filter(None, (too_long(clip, model) for clip in dev)):  # stage 2 translates the dev clips whole
-        raise UserError(problem)
-    T = min(MAX_FRAMES, max(len(clip.at_rate(model.config.frame_rate)) for clip in train))
-    return T, tokenizer.check(train + dev, model.lm.config.max_position_embeddings)
+        labels = tokens
+        if self.vocab is not None:
+            labels = torch.searchsorted(self.vocab, tokens)
+        return inputs.where(mask, self.pad), labels.where(mask, IGNORE)

@@ -1,82 +1,120 @@
-"""Ranks and devices. In a single process every function here does the obvious thing."""
+"""Ranks and devices. torchrun starts one process, a rank, for each GPU.
 
-import atexit, ctypes, os, platform, zlib
-from collections.abc import Sequence
+In a single process, every function here does the obvious thing.
+"""
+
+import atexit
+import os
+import zlib
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
+
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from support.cli import FINISHED, UserError
+from torch import Tensor
 
-RANK = int(os.environ.get("RANK", 0))
-SIZE = int(os.environ.get("WORLD_SIZE", 1))
-LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+from support import cli
+from support.errors import UserError
+from support.speed import allocator
+
+Item = TypeVar("Item")
+
+RANK = int(os.environ.get("RANK", 0))  # this process's number
+SIZE = int(os.environ.get("WORLD_SIZE", 1))  # how many there are
+LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # how many of them are on this machine
 
 
 def device() -> torch.device:
-    return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
 
 
 def autocast_type(precision: str = "auto") -> torch.dtype:
-    """Unless one is named: bf16 on a device that computes in it, fp16 on an older GPU, and fp32 on another CPU."""
-    if precision == "auto" and torch.cuda.is_available():
-        precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    elif precision == "auto" and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        precision = "bf16" if torch.cpu.get_capabilities()["avx512_bf16"] else "fp32"
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, torch.float32)
+    """The type that --precision stands for. "auto" is 16 bits where the device computes in them."""
+    if precision != "auto":
+        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+    if torch.cuda.is_available():
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 else torch.float16
+
+    uses_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if uses_avx512 and torch.cpu.get_capabilities()["avx512_bf16"]:
+        return torch.bfloat16
+    return torch.float32
 
 
 def start() -> torch.device:
-    """Join the other ranks. Tensors on a GPU travel by NCCL, and all else by gloo, which never waits for a GPU."""
+    """Take this rank's device, and join the other ranks."""
     if torch.cuda.is_available():
-        if (count := torch.cuda.device_count()) < LOCAL_SIZE:
-            raise UserError(f"this machine has {count} GPUs for {LOCAL_SIZE} ranks; lower --nproc_per_node.")
+        gpus = torch.cuda.device_count()
+        if gpus < LOCAL_SIZE:
+            cause = f"this machine has {gpus} GPUs for {LOCAL_SIZE} ranks"
+            raise UserError(f"{cause}; lower --nproc_per_node.")
         torch.cuda.set_device(device())
-    elif platform.libc_ver()[0] == "glibc":
-        # Keep freed memory. Otherwise every large tensor is mapped and zeroed anew, which is a third of a CPU step.
-        mallopt, M_TRIM_THRESHOLD, M_MMAP_MAX = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, -1)
+    else:
+        allocator.keep_freed_memory()
+
     if SIZE > 1 and not dist.is_initialized():
+        # Tensors on a GPU travel by NCCL. All else goes by gloo, which never waits for a GPU.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=3))  # the others wait while the first opens the data
-        # After an error, NCCL would wait for the other ranks.
-        atexit.register(lambda: dist.destroy_process_group() if FINISHED.is_set() or backend == "gloo" else None)
+        # The other ranks wait while the first opens the data, which can take long.
+        dist.init_process_group(backend, timeout=timedelta(hours=3))
+        atexit.register(leave)
     return device()
 
 
-def share(items: Sequence) -> Sequence:
+def leave() -> None:
+    """Close the connections, except after an error on a GPU, when NCCL would wait for ever."""
+    if cli.FINISHED.is_set() or not torch.cuda.is_available():
+        dist.destroy_process_group()
+
+
+def share(items: Sequence[Item]) -> Sequence[Item]:
     """This rank's part of a list. Nothing is repeated to even out the parts."""
     return items[RANK::SIZE]
 
 
-def collect(part: Sequence) -> list:
-    """The inverse of `share`: every rank's results, in the order of the whole list."""
-    parts: list[Any] = [part] * SIZE
+def from_each(value: Item) -> list[Item]:
+    """Every rank's value, in the order of the ranks."""
+    values = [value] * SIZE
     if SIZE > 1:
-        dist.all_gather_object(parts, part)
-    return [parts[i % SIZE][i // SIZE] for i in range(sum(map(len, parts)))]
+        dist.all_gather_object(values, value)
+    return values
 
 
-def mean(numbers: dict[str, Any]) -> dict[str, float]:
-    each = collect([{name: float(torch.as_tensor(x, dtype=torch.float64).detach()) for name, x in numbers.items()}])
-    return {name: sum(theirs.get(name, 0.0) for theirs in each) / SIZE for name in each[0]}
+def collect(part: Sequence[Item]) -> list[Item]:
+    """The inverse of `share`: every rank's results, in the order of the whole list."""
+    parts = from_each(part)
+    count = sum(len(each) for each in parts)
+    return [parts[i % SIZE][i // SIZE] for i in range(count)]
 
 
-def broadcast(value: Any) -> Any:
-    """The first rank's value."""
-    box = [value]
+def from_first(value: Item | None) -> Item:
+    """The first rank's value. What the others pass is ignored."""
+    box: list[Any] = [value]
     if SIZE > 1:
         dist.broadcast_object_list(box)
     return box[0]
 
 
-def broadcast_batchnorm(model: nn.Module) -> None:
-    """Give every rank the first one's BatchNorm statistics. On GPUs, SyncBatchNorm has already kept them equal."""
-    for name, buffer in model.named_buffers():
-        if "running_" in name and SIZE > 1 and buffer.is_cpu:
-            dist.broadcast(buffer, 0)
+def wait_for_first() -> None:
+    from_first(None)
+
+
+def mean(numbers: Mapping[str, Tensor | float]) -> dict[str, float]:
+    """Each number's mean over the ranks. To read one that is on a GPU is to wait for the GPU."""
+    mine = {}
+    for name, number in numbers.items():
+        mine[name] = number.item() if isinstance(number, Tensor) else number
+
+    everyone = from_each(mine)
+    means = {}
+    for name in everyone[0]:
+        means[name] = sum(theirs.get(name, 0.0) for theirs in everyone) / SIZE
+    return means
 
 
 class AllGather(torch.autograd.Function):
@@ -84,23 +122,25 @@ class AllGather(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        parts = [torch.empty_like(x) for _ in range(SIZE)]
-        dist.all_gather(parts, x)
-        return torch.cat(parts)
+        rows_by_rank = [torch.empty_like(x) for _ in range(SIZE)]
+        dist.all_gather(rows_by_rank, x)
+        return torch.cat(rows_by_rank)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         """Every rank's loss used this rank's rows, so their gradient is the sum over the ranks."""
-        grad = grad.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(grad)
-        return grad.chunk(SIZE)[RANK]
+        total = grad.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.chunk(SIZE)[RANK]
 
 
 def all_gather(x: Tensor) -> Tensor:
-    """The rows of x from every rank: (b, ...) -> (SIZE b, ...). Gradients flow back to the rank they came from."""
-    return AllGather.apply(x.contiguous()) if SIZE > 1 else x
+    """The rows of x from every rank: (b, ...) -> (SIZE b, ...). Gradients flow back to each."""
+    if SIZE == 1:
+        return x
+    return AllGather.apply(x.contiguous())
 
 
 def step_seed(seed: int, step: int) -> int:
-    """Another seed for each step and rank. It follows from the step, so a resumed run draws the same dropout."""
+    """Another seed for each step and rank. So a resumed run draws the same dropout."""
     return zlib.crc32(str([seed, step, RANK]).encode())

@@ -1,76 +1,139 @@
-"""Make a small stand-in for mBART-50 from a data set's training sentences, to try the method on a laptop.
+"""Make a small stand-in for mBART-50 from a data set's sentences, to try the method on a laptop.
 
-    python -m support.standin --data DIR --lang en --out runs/mine      then: pretrain.py --lm runs/mine/lm
+    python -m support.standin --data DIR --lang en --out runs/mine
+    python pretrain.py --lm runs/mine/lm ...
 
-It is a real mBART of 2 + 2 layers, trained to restore shuffled sentences. It knows those sentences and no more.
+It is a real mBART of 2 + 2 layers, trained to restore shuffled sentences. It knows the training
+sentences, and no more.
 """
 
-import collections, dataclasses, math, random, shutil, zlib
+import math
+import random
+import shutil
+import zlib
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+
 import torch
-import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers import MBart50Tokenizer, MBartConfig, MBartForConditionalGeneration
-from support import datasets, files
-from support.cli import UserError, command, progress, say
+
+from support import cli, files
+from support.console import progress, say
+from support.errors import UserError
 from support.language import Tokenizer
+from support.options import DataOptions, require_not_negative, require_positive
+from support.reading.clips import Entry
+from support.reading.corpus import Corpus
+from support.reading.limits import check_sentences
+
+MAX_WORDS = 8000  # in its vocabulary
+BATCH_SIZE = 32
+WARM_UP_STEPS = 30
 
 
-@dataclasses.dataclass
-class Options(datasets.DataOptions):
-    steps: Annotated[int, "training steps, of 32 sentences each", "> 0"] = 600
-    seed: Annotated[int, "decides the weights", ">= 0"] = 0
+@dataclass(frozen=True)
+class Options(DataOptions):
+    steps: int = 600
+    """Training steps, of 32 sentences each."""
+    seed: int = 0
+    """Decides the weights."""
+
+    def check(self) -> None:
+        super().check()
+        require_positive(self, "steps")
+        require_not_negative(self, "seed")
 
 
-def word_tokenizer(sentences: list[str], most: int = 8000) -> Any:
-    """mBART-50's tokenizer class and language codes, over the commonest words and every character."""
-    words = collections.Counter(f"▁{word}" for sentence in sentences for word in sentence.split() if len(word) < 30)
-    pieces = dict(words.most_common(most)) | dict.fromkeys(sorted({"▁", *"".join("".join(sentences).split())}), 1)
-    total = sum(pieces.values())
-    first = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0)]  # as in a SentencePiece file; the class rearranges them
-    return MBart50Tokenizer(vocab=first + [(piece, math.log(count / total)) for piece, count in pieces.items()])
+def word_tokenizer(sentences: list[str]) -> MBart50Tokenizer:
+    """mBART-50's tokenizer and language codes, over the commonest words and every character."""
+    words = " ".join(sentences).split()
+    word_counts = Counter(f"▁{word}" for word in words if len(word) < 30)  # ▁ starts a word
+    counts = dict(word_counts.most_common(MAX_WORDS))
+    for character in sorted({"▁", *"".join(words)}):
+        counts[character] = 1
+
+    # As in a SentencePiece file: three special tokens, then each piece with its log-probability.
+    vocab = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0)]
+    total = sum(counts.values())
+    for piece, count in counts.items():
+        vocab.append((piece, math.log(count / total)))
+    return MBart50Tokenizer(vocab=vocab)
 
 
-def train(tokenizer: Tokenizer, sentences: list[str], steps: int) -> Any:
-    layers = {"layers": 2, "attention_heads": 4, "ffn_dim": 256}
-    sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in layers.items()}
-    config = MBartConfig(vocab_size=len(tokenizer.inner), d_model=128, scale_embedding=True, **sizes)
+def train(tokenizer: Tokenizer, sentences: list[str], steps: int) -> MBartForConditionalGeneration:
+    config = MBartConfig(
+        vocab_size=len(tokenizer.inner),
+        d_model=128,
+        scale_embedding=True,
+        encoder_layers=2,
+        decoder_layers=2,
+        encoder_attention_heads=4,
+        decoder_attention_heads=4,
+        encoder_ffn_dim=256,
+        decoder_ffn_dim=256,
+    )
     model = MBartForConditionalGeneration(config).train()
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    # Smoothed as in stage 2, which would otherwise spend its steps on making this model less sure.
+    criterion = torch.nn.CrossEntropyLoss(label_smoothing=0.2)
+
     for step in progress(range(steps), "stand-in language model", unit="step"):
-        batch = random.choices(sentences, k=32)
-        shuffled = [torch.tensor(ids)[torch.randperm(len(ids))] for ids in map(tokenizer.encode, batch)]
-        source = pad_sequence(shuffled, batch_first=True, padding_value=config.pad_token_id)
-        SL, labels = tokenizer.teacher_forcing(batch, None, model.device)
-        optimizer.param_groups[0]["lr"] = 2e-3 * min(1, (step + 1) / 30) * (1 + math.cos(math.pi * step / steps)) / 2
-        logits = model(source, source != config.pad_token_id, decoder_input_ids=SL).logits
-        # Smoothed as in stage 2, which would otherwise spend its few steps on making the frozen model less sure.
-        F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.2).backward()
+        texts = random.choices(sentences, k=BATCH_SIZE)
+        shuffled = []
+        for text in texts:
+            ids = torch.tensor(tokenizer.encode(text))
+            shuffled.append(ids[torch.randperm(len(ids))])
+        source = pad_sequence(shuffled, batch_first=True, padding_value=tokenizer.pad)
+        inputs, labels = tokenizer.teacher_forcing(texts)
+
+        warm_up = min(1, (step + 1) / WARM_UP_STEPS)
+        optimizer.param_groups[0]["lr"] = 1e-3 * warm_up * (1 + math.cos(math.pi * step / steps))
+
+        # So small a model trains on the CPU, even beside a GPU.
+        out = model(source, attention_mask=source != tokenizer.pad, decoder_input_ids=inputs.cpu())
+        criterion(out.logits.flatten(0, 1), labels.flatten().cpu()).backward()
         optimizer.step()
         optimizer.zero_grad()
     return model
 
 
-@command
-def main(args: Options) -> None:
-    dataset, folder, partial = datasets.Dataset(args), Path(args.out, "lm"), Path(args.out, ".lm.partial")
-    lang, clips = dataset.lang, [clip for clip in dataset.rows("train") if clip.text]
-    if not (sentences := [clip.text for clip in clips]):
+def write_model(folder: Path, entries: list[Entry], lang: str, args: Options) -> None:
+    sentences = [entry.text for entry in entries]
+    word_tokenizer(sentences).save_pretrained(folder)
+    tokenizer = Tokenizer(str(folder), lang)
+    check_sentences(entries, tokenizer, MBartConfig().max_position_embeddings)
+
+    random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    train(tokenizer, sentences, args.steps).save_pretrained(folder)
+
+
+@cli.command
+def main(argv: list[str]) -> None:
+    args = cli.parse(Options, argv, __doc__)
+    args.check()
+    corpus = Corpus(args)
+    lang = corpus.lang
+    entries = [entry for entry in corpus.entries("train") if entry.text]
+    if not entries:
         raise UserError(f"the train split of {args.data} has no sentences.")
-    recipe = f"{lang}, {args.steps} steps, seed {args.seed}, sentences {zlib.crc32(repr(sentences).encode())}\n"
+
+    # The folder says what it was made from, so that the same command can be run again.
+    checksum = zlib.crc32(repr([entry.text for entry in entries]).encode())
+    recipe = f"{lang}, {args.steps} steps, seed {args.seed}, sentences {checksum}\n"
+    folder = Path(args.out, "lm")
+    recipe_file = folder / "recipe.txt"
+
     with files.lock(Path(args.out)):
         if not folder.exists():
+            partial = Path(args.out, ".lm.partial")
             shutil.rmtree(partial, ignore_errors=True)
-            word_tokenizer(sentences).save_pretrained(partial)
-            tokenizer = Tokenizer(str(partial), lang)
-            tokenizer.check(clips, MBartConfig().max_position_embeddings)
-            random.seed(args.seed)
-            torch.manual_seed(args.seed)
-            train(tokenizer, sentences, args.steps).save_pretrained(partial)
-            files.write(partial / "recipe.txt", recipe)
+            write_model(partial, entries, lang, args)
+            files.write(partial / recipe_file.name, recipe)
             partial.rename(folder)
-        elif not (folder / "recipe.txt").exists() or files.read_text(folder / "recipe.txt") != recipe:
+        elif not recipe_file.exists() or files.read_text(recipe_file) != recipe:
             raise UserError(f"{folder} holds another language model; choose another --out.")
     say(f"The stand-in language model is in {folder}.")
 

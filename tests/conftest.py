@@ -1,18 +1,20 @@
 import os
 import shutil
 
-# Before PyTorch starts, here and in every command that a test runs: one thread for each of pytest's two processes,
-# and float32 by default whatever the CPU, because many tests compare exactly.
-os.environ |= {"OMP_NUM_THREADS": "1", "ATEN_CPU_CAPABILITY": "avx2"}
+# Before PyTorch starts, here and in every command that a test runs: one thread for each of pytest's
+# two processes, and float32 by default whatever the CPU, because many tests compare exactly.
+os.environ.update(OMP_NUM_THREADS="1", ATEN_CPU_CAPABILITY="avx2")
 
 import pytest
 import torch
-from helpers import CPU, call, describe_flags, finetune_flags, pretrain_flags, write_inputs
+from helpers import call, describe_flags, finetune_flags, pretrain_flags, write_inputs
 from hypothesis import settings
+
 import describe
 import finetune
 import pretrain
-from support import checkpoint
+from model import MMSLT, Config
+from support.language import Tokenizer, load_lm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -62,13 +64,19 @@ def trained(inputs, tmp_path_factory):
 def network(inputs):
     """Makes a small network, with LoRA weights that are not zero."""
 
-    def make(**changes):
+    def make(lang="en", **changes):
         torch.manual_seed(0)
-        base = {"lm": str(inputs / "lm"), "lang": "en", "imagenet": False, "image_size": 32, "description_width": 24}
-        model, tokenizer = checkpoint.build(base | changes, CPU, fresh=True)
+        base = {
+            "lm": str(inputs / "lm"),
+            "imagenet": False,
+            "image_size": 32,
+            "description_width": 24,
+        }
+        config = Config(**base | changes)
+        model = MMSLT(config, load_lm(config.lm))
         for name, weight in model.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(weight, std=0.02)
-        return model.eval(), tokenizer
+        return model.eval(), Tokenizer(config.lm, lang)
 
     return make

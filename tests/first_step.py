@@ -1,20 +1,22 @@
-"""Run each stage for one step, with dropout off and BatchNorm in eval mode, and save its loss and gradients.
+"""Run each stage for one step in eval mode, and save its loss and gradients.
 
 first_step.py INPUTS OUT     alone, or under torchrun
 """
 
 import sys
 from pathlib import Path
+
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from helpers import call, pretrain_flags  # noqa: E402
-import finetune  # noqa: E402
-import pretrain  # noqa: E402
-from model import MMSLT  # noqa: E402
-from support import ranks  # noqa: E402
+from helpers import call, pretrain_flags
+
+import finetune
+import pretrain
+from model import MMSLT
+from support import ranks
 
 inputs, out = map(Path, sys.argv[1:])
 MMSLT.train = lambda model, mode=True: torch.nn.Module.train(model, False)
@@ -22,7 +24,12 @@ torch.backends.cudnn.allow_tf32 = False
 gradients = []
 register_optimizer_step_pre_hook(
     lambda optimizer, *_: gradients.append(
-        [p.grad.to("cpu", copy=True) for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        [
+            p.grad.to("cpu", copy=True)
+            for group in optimizer.param_groups
+            for p in group["params"]
+            if p.grad is not None
+        ]
     )
 )
 flags = [

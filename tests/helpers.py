@@ -3,21 +3,31 @@
 import os
 import shutil
 import tempfile
+from collections import Counter
 from pathlib import Path
 from types import ModuleType
+
 import pytest
 import torch
 import transformers as hf
 from jobs import ROOT
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import BatchSampler
+
 from benchmarks import synthetic
+from data import ClipDataset, load_batches
 from support import standin
-from support.checkpoint import Checkpoint
-from support.datasets import DataOptions, Dataset
-from support.descriptions import Store
-from support.video import Clip
+from support.descriptions.store import Store
+from support.options import DataOptions
+from support.reading.clips import Entry, open_clip
+from support.reading.corpus import Corpus
+from support.reading.video import Span
+from support.runs.checkpoint import Checkpoint
 
 SHARED = Path(os.environ.get("MMSLT_TEST_DATA", ROOT.parent / "shared"))
-needs_shared = pytest.mark.skipif(not (SHARED / "data").is_dir(), reason=f"the real test data is not in {SHARED}")
+needs_shared = pytest.mark.skipif(
+    not (SHARED / "data").is_dir(), reason=f"the real test data is not in {SHARED}"
+)
 CPU = torch.device("cpu")
 LENGTHS = {"train": [3, 9, 5, 1, 7, 4, 12, 6], "dev": [2, 10, 8], "test": [11, 13, 14]}
 WORDS = ["rain", "snow", "wind", "north", "south", "today", "in", "the"]
@@ -29,7 +39,10 @@ def write_inputs(folder):
     for split, lengths in LENGTHS.items():
         for n, T in enumerate(lengths):
             synthetic.write_clip(folder / "data" / f"{split}{n}", T, 40, 36, "png", seed=T)
-        rows = [(f"{split}{n}", " ".join((WORDS * 2)[T % 8 : T % 8 + 2 + T % 5])) for n, T in enumerate(lengths)]
+        rows = [
+            (f"{split}{n}", " ".join((WORDS * 2)[T % 8 : T % 8 + 2 + T % 5]))
+            for n, T in enumerate(lengths)
+        ]
         synthetic.write_table(folder / "data" / f"{split}.csv", rows)
     call(standin, "--data", folder / "data", "--lang", "en", "--out", folder, "--steps", 200)
     processor, model = synthetic.llava("tiny")
@@ -39,9 +52,15 @@ def write_inputs(folder):
     processor.save_pretrained(folder / "mllm")
     model.save_pretrained(folder / "mllm")
     vocab = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{i}" for i in range(300))]
-    hf.BertTokenizer(vocab={word: i for i, word in enumerate(vocab)}).save_pretrained(folder / "bert")
+    hf.BertTokenizer(vocab={word: i for i, word in enumerate(vocab)}).save_pretrained(
+        folder / "bert"
+    )
     config = hf.BertConfig(
-        vocab_size=305, hidden_size=24, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
+        vocab_size=305,
+        hidden_size=24,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=32,
     )
     config.initializer_range = 0.3  # or [CLS] would hardly depend on the text
     hf.BertModel(config).save_pretrained(folder / "bert")
@@ -63,7 +82,17 @@ def describe_flags(inputs, out):
 
 
 def pretrain_flags(inputs, out):
-    flags = ["--data", inputs / "data", "--lang", "en", "--lm", inputs / "lm", "--out", out, "--no-imagenet"]
+    flags = [
+        "--data",
+        inputs / "data",
+        "--lang",
+        "en",
+        "--lm",
+        inputs / "lm",
+        "--out",
+        out,
+        "--no-imagenet",
+    ]
     return [*flags, "--image-size", 32, "--batch-size", 4, "--epochs", 1, "--lr", 1e-3]
 
 
@@ -95,8 +124,9 @@ def differing(a, b):
 
 
 def fork(folder, *edits):
-    """A copy of the source with these edits, each a file, the text to find there, and what replaces it."""
+    """A copy of the source with these edits: each a file, a text in it, and what replaces it."""
     shutil.copytree(ROOT / "support", folder / "support")
+    shutil.copytree(ROOT / "course", folder / "course")
     for file in ROOT.glob("*.py"):
         shutil.copy(file, folder)
     for name, old, new in edits:
@@ -106,7 +136,7 @@ def fork(folder, *edits):
 
 
 def edited(script, *edits):
-    """A script as a module in this process, with these edits, each the text to find and what replaces it."""
+    """A script as a module in this process, with these edits: each a text and what replaces it."""
     text = Path(script.__file__).read_text("utf-8")
     for old, new in edits:
         assert text.count(old) == 1, old
@@ -115,16 +145,37 @@ def edited(script, *edits):
     return module
 
 
-def open_clips(paths, **fields):
-    clips = [Clip(str(path), Path(path), **fields) for path in paths]
-    for clip in clips:
-        clip.open()
-    return clips
+def open_clips(paths, span=None, **fields):
+    span = Span(*span) if span else None
+    return [open_clip(Entry(str(path), Path(path), span=span, **fields)) for path in paths]
+
+
+def batches(clips, size, config, workers=None, **options):
+    """The clips in their order, through the real loader."""
+    groups = list(BatchSampler(range(len(clips)), size, drop_last=False))
+    return load_batches(ClipDataset(clips, config, **options), groups, workers)
+
+
+def logits_of(model, SL, *inputs, **options):
+    out = model(*inputs, **options)
+    return model.decode(out.M, out.mask, SL)
+
+
+class Calls(TorchDispatchMode):
+    """Counts the calls of each operator."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), options=None):
+        self.counts[operator.__name__] += 1
+        return operator(*args, **options or {})
 
 
 def clips_of(data, split="train", **options):
     with tempfile.TemporaryDirectory() as out:
-        return Dataset(DataOptions(data=str(data), out=out, **options)).clips(split)
+        return Corpus(DataOptions(data=str(data), out=out, **options)).clips([split])
 
 
 def store_of(folder, clip):

@@ -1,7 +1,8 @@
 """Commands in processes of their own.
 
-A real command spends seconds on importing PyTorch and transformers. So most tests fork from a server that has
-imported them, and nothing of this project, and give each rank the environment that torchrun would.
+A real command spends seconds on importing PyTorch and transformers. So most tests fork from a
+server that has imported them, and nothing of this project. Each rank gets the environment that
+torchrun would give it.
 """
 
 import atexit
@@ -15,12 +16,19 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+
 import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 FORKS = multiprocessing.get_context("forkserver")
-MODELS = ("auto.processing_auto", "mbart.modeling_mbart", "llava_onevision.modeling_llava_onevision")
-FORKS.set_forkserver_preload(["torchvision", "timm", *(f"transformers.models.{name}" for name in MODELS)])
+MODELS = (
+    "auto.processing_auto",
+    "mbart.modeling_mbart",
+    "llava_onevision.modeling_llava_onevision",
+)
+FORKS.set_forkserver_preload(
+    ["torchvision", "peft", "tyro", *(f"transformers.models.{name}" for name in MODELS)]
+)
 
 
 def free_port():
@@ -51,19 +59,38 @@ class Job:
     """With `real`, it is the command that a user types: python, or torchrun."""
 
     def __init__(self, script, *flags, ranks=1, real=False, **environment):
-        self.folder, words = tempfile.TemporaryDirectory(), [str(word) for word in (ROOT / script, *flags)]
+        self.folder, words = (
+            tempfile.TemporaryDirectory(),
+            [str(word) for word in (ROOT / script, *flags)],
+        )
         self.real, self.ranks, environment = real, ranks, os.environ | environment
-        with open(Path(self.folder.name, "out"), "a") as out, open(Path(self.folder.name, "err"), "a") as err:
+        with (
+            open(Path(self.folder.name, "out"), "a") as out,
+            open(Path(self.folder.name, "err"), "a") as err,
+        ):
             if real:
-                torchrun = f"-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc_per_node {ranks}"
+                torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1"
+                torchrun += f" --nproc_per_node {ranks}"
                 line = [sys.executable, *torchrun.split() * (ranks > 1), *words]
                 self.processes = [
-                    subprocess.Popen(line, stdout=out, stderr=err, env=environment, start_new_session=True)
+                    subprocess.Popen(
+                        line, stdout=out, stderr=err, env=environment, start_new_session=True
+                    )
                 ]
                 return
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
-        each = [environment | group | {"RANK": str(n)} for n in range(ranks)] if ranks > 1 else [environment]
-        self.processes = [FORKS.Process(target=run_script, args=(words, x, self.folder.name)) for x in each]
+        group = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+            "WORLD_SIZE": str(ranks),
+        }
+        each = (
+            [environment | group | {"RANK": str(n)} for n in range(ranks)]
+            if ranks > 1
+            else [environment]
+        )
+        self.processes = [
+            FORKS.Process(target=run_script, args=(words, x, self.folder.name)) for x in each
+        ]
         for process in self.processes:
             process.start()
 
@@ -89,7 +116,11 @@ class Job:
         found = []
         for process, code in zip(self.processes, self.codes(), strict=True):
             with suppress(psutil.NoSuchProcess):
-                found += [*(top := psutil.Process(process.pid)).children(recursive=True), top] if code is None else []
+                found += (
+                    [*(top := psutil.Process(process.pid)).children(recursive=True), top]
+                    if code is None
+                    else []
+                )
         return found
 
     def kill(self, processes, number=9):

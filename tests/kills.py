@@ -1,4 +1,4 @@
-"""Kill the three stages at random moments, rerun each command, and compare with a run that was left alone.
+"""Kill the stages at random moments, rerun each, and compare with a run that was left alone.
 
 python tests/kills.py [--kills 30] [--ranks 2] [--seed 0]
 """
@@ -15,20 +15,23 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from helpers import describe_flags, differing, finetune_flags, pretrain_flags, saved, write_inputs  # noqa: E402
-from jobs import Job  # noqa: E402
-from support.files import read_log  # noqa: E402
+from helpers import describe_flags, differing, finetune_flags, pretrain_flags, saved, write_inputs
+from jobs import Job
+
+from support.files import read_log
 
 
 def attempt(line, kill_after=None, rng=None, **options):
-    """Run a command, and perhaps SIGKILL it some seconds into its work. Returns its seconds, or None if killed."""
+    """Run a command, and perhaps SIGKILL it at work. Returns its seconds, or None if killed."""
     with Job(*line, CUDA_VISIBLE_DEVICES="", **options) as job:
         job.wait("Starting from", "describing")
         started = time.monotonic()
         if not job.wait(seconds=kill_after or 900):
             everything = job.everything()
             ranks = everything[:-1] if job.real else everything
-            job.kill([rng.choice(ranks)] if len(ranks) > 1 and rng.random() < 0.5 else everything)  # a rank, or all
+            job.kill(
+                [rng.choice(ranks)] if len(ranks) > 1 and rng.random() < 0.5 else everything
+            )  # a rank, or all
             assert job.wait(seconds=120)
             return None if any(job.codes()) else time.monotonic() - started
         assert not any(job.codes()), job.stderr
@@ -39,14 +42,29 @@ def result(out, stage):
     if stage == "describe":
         with closing(sqlite3.connect(out / "descriptions/descriptions.sqlite")) as db:
             return [
-                db.execute(f"SELECT * FROM {table} ORDER BY 1").fetchall() for table in ("frames", "features", "clips")
+                db.execute(f"SELECT * FROM {table} ORDER BY 1").fetchall()
+                for table in ("frames", "features", "clips")
             ]
-    log = [{key: value for key, value in row.items() if key != "train_seconds"} for row in read_log(out / stage)]
-    dev = [(row["step"], [value for key, value in row.items() if key.startswith("dev")]) for row in log]
-    return dev, saved(out, stage).info["score"]
+    log = [
+        {key: value for key, value in row.items() if key != "train_seconds"}
+        for row in read_log(out / stage)
+    ]
+    dev = [
+        (row["step"], [value for key, value in row.items() if key.startswith("dev")]) for row in log
+    ]
+    return dev, saved(out, stage).header.score
 
 
-def survive(inputs, folder, kills, ranks, seed, epochs, stages=("describe", "pretrain", "finetune"), real=True):
+def survive(
+    inputs,
+    folder,
+    kills,
+    ranks,
+    seed,
+    epochs,
+    stages=("describe", "pretrain", "finetune"),
+    real=True,
+):
     """Returns how many kills hit a running stage."""
     rng, hits, run = random.Random(seed), 0, partial(attempt, ranks=ranks, real=real)
     for stage in stages:
@@ -54,7 +72,13 @@ def survive(inputs, folder, kills, ranks, seed, epochs, stages=("describe", "pre
         for out in (folder / "calm", folder / "killed"):
             training = ["--epochs", epochs, "--save-minutes", 0.005]
             flags = {
-                "describe": [*describe_flags(inputs, out), "--batch-size", 2, "--max-new-tokens", 4 * epochs],
+                "describe": [
+                    *describe_flags(inputs, out),
+                    "--batch-size",
+                    2,
+                    "--max-new-tokens",
+                    4 * epochs,
+                ],
                 "pretrain": [
                     *pretrain_flags(inputs, out),
                     *training,
@@ -69,7 +93,9 @@ def survive(inputs, folder, kills, ranks, seed, epochs, stages=("describe", "pre
         run(lines[1])
         assert result(folder / "calm", stage) == result(folder / "killed", stage)
         for name in ("best", "last") if stage != "describe" else ():
-            assert not differing(*(saved(folder / out, stage, name).tensors for out in ("calm", "killed")))
+            assert not differing(
+                *(saved(folder / out, stage, name).tensors for out in ("calm", "killed"))
+            )
         print(f"{stage}: identical after {hits} kills so far")
     return hits
 

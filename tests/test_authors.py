@@ -6,38 +6,56 @@ import os
 import subprocess
 import sys
 from collections import defaultdict
+
 import pytest
 import torch
-from helpers import CPU, LENGTHS, SHARED, call, clips_of, needs_shared, pretrain_flags, refusal, saved, texts_of
+from helpers import (
+    LENGTHS,
+    SHARED,
+    batches,
+    call,
+    clips_of,
+    needs_shared,
+    pretrain_flags,
+    refusal,
+    saved,
+    texts_of,
+)
 from jobs import launch
+
 import describe
 import evaluate
 import pretrain
 import translate
-from data import Loader
 from finetune import translation_loss
 from model import Config, average
-from support import authors
-from support.checkpoint import Checkpoint
+from support.descriptions.authors import read_file
+from support.runs import authors
+from support.runs.checkpoint import Checkpoint
+from support.runs.network import load_network
 
 
 @needs_shared
 @torch.no_grad()
 def test_our_network_is_theirs(tmp_path):
-    subprocess.run([sys.executable, SHARED / "parity/make_inputs.py", tmp_path], check=True, capture_output=True)
-    expected = json.loads((SHARED / "parity/expected.json").read_text("utf-8"))
-    model, tokenizer = Checkpoint.read(tmp_path / "best_checkpoint.pth", "finetune").network(
-        CPU, lm=str(tmp_path / "lm"), lang="de"
+    subprocess.run(
+        [sys.executable, SHARED / "parity/make_inputs.py", tmp_path],
+        check=True,
+        capture_output=True,
     )
+    expected = json.loads((SHARED / "parity/expected.json").read_text("utf-8"))
+    checkpoint = Checkpoint.read(tmp_path / "best_checkpoint.pth", "finetune")
+    model, tokenizer = load_network(checkpoint, lm=str(tmp_path / "lm"), lang="de")
     clips = clips_of(tmp_path / "data", "test")
     for size in (1, 3):
         translations, found = (
-            iter(translate.Translator(model, tokenizer, 12, batch_size=size).translate_clips(clips)),
+            iter(translate.Translator(model, tokenizer, 12, batch_size=size).translate_each(clips)),
             [],
         )
-        for batch in Loader(Config(image_size=224)).batches(clips, size):
-            SL, labels = tokenizer.teacher_forcing(batch.texts, None, CPU)
-            out = model.eval()(batch.frames, batch.lengths, SL=SL)
+        for batch in batches(clips, size, Config()):
+            SL, labels = tokenizer.teacher_forcing(batch.texts)
+            out = model.eval()(**batch.inputs)
+            logits = model.decode(out.M, out.mask, SL)
             for b, T in enumerate(batch.lengths):
                 translation = next(translations)
                 found.append(
@@ -45,11 +63,15 @@ def test_our_network_is_theirs(tmp_path):
                         "clip": clips[len(found)].name,
                         "frames": T,
                         "encoder_steps": out.mask[b].sum().item(),
-                        "mean_sign_element": pytest.approx(average(out.SE, out.mask)[b].tolist(), abs=1e-3),
-                        "mean_encoder_output": pytest.approx(average(out.M, out.mask)[b].tolist(), abs=1e-3),
+                        "mean_sign_element": pytest.approx(
+                            average(out.SE, out.mask)[b].tolist(), abs=1e-3
+                        ),
+                        "mean_encoder_output": pytest.approx(
+                            average(out.M, out.mask)[b].tolist(), abs=1e-3
+                        ),
                         "label_ids": labels[b][labels[b] >= 0].tolist(),
                         "smoothed_loss": pytest.approx(
-                            translation_loss(out.logits[[b]], labels[[b]], 0.2).item(), abs=1e-3
+                            translation_loss(logits[[b]], labels[[b]], 0.2).item(), abs=1e-3
                         ),
                         "beam_ids": translation.ids,
                         "translation": translation.text,
@@ -66,7 +88,10 @@ def test_our_network_is_theirs(tmp_path):
         "--max-new-tokens",
         12,
     ]
-    assert launch("translate.py", clips[0].path, *flags).stdout == f"{clips[0].path}\t{expected[0]['translation']}\n"
+    assert (
+        launch("translate.py", clips[0].path, *flags).stdout
+        == f"{clips[0].path}\t{expected[0]['translation']}\n"
+    )
 
 
 def test_every_tensor_of_their_checkpoint_is_accounted_for(inputs, network, tmp_path):
@@ -74,7 +99,7 @@ def test_every_tensor_of_their_checkpoint_is_accounted_for(inputs, network, tmp_
     state = {
         theirs + name.removeprefix(ours): tensor
         for name, tensor in model.state_dict().items()
-        for theirs, ours in authors.NAMES.items()
+        for theirs, ours in authors.PREFIXES.items()
         if name.startswith(ours)
     }
     flags = [
@@ -90,7 +115,8 @@ def test_every_tensor_of_their_checkpoint_is_accounted_for(inputs, network, tmp_
 
     def write(state):
         torch.save(
-            {"model": state, "args": argparse.Namespace(input_size=32), "epoch": 3}, tmp_path / "best_checkpoint.pth"
+            {"model": state, "args": argparse.Namespace(input_size=32), "epoch": 3},
+            tmp_path / "best_checkpoint.pth",
         )
 
     write(state)
@@ -98,7 +124,11 @@ def test_every_tensor_of_their_checkpoint_is_accounted_for(inputs, network, tmp_
     assert (
         (tmp_path / "eval/test.txt")
         .read_text()
-        .startswith("test0\t" + translate.Translator(model, tokenizer, 6).translate(inputs / "data/test0") + "\n")
+        .startswith(
+            "test0\t"
+            + translate.Translator(model, tokenizer, 6).translate(inputs / "data/test0")
+            + "\n"
+        )
     )
     assert "--lang" in refusal(translate, inputs / "data/test0", *flags)
     head, bias = "mbart.base_model.model.lm_head.weight", "projector.encoder.0.bias"
@@ -123,14 +153,16 @@ def test_their_descriptions_train_stage_1(inputs, tmp_path):
                     "bert_feat": torch.full((T - missing, 768), 2.0),
                 }
             torch.save(clips, tmp_path / f"phoenix_SLdescriptions.{split}")
-        authors.read_descriptions.cache_clear()
+        read_file.cache_clear()
 
     flags = [*pretrain_flags(inputs, tmp_path), "--descriptions-from", tmp_path]
     write(missing=1)
     assert "train0 has 3 frames, but 2 descriptions" in refusal(pretrain, *flags)
     write()
     call(pretrain, *flags, "--batch-size", 8)
-    assert saved(tmp_path, "pretrain", "last").info["history"][0]["loss_dm"] == pytest.approx(768 * 2.0**2, 0.05)
+    assert saved(tmp_path, "pretrain", "last").header.progress.history[0][
+        "loss_dm"
+    ] == pytest.approx(768 * 2.0**2, 0.05)
 
 
 @pytest.mark.parametrize("with_features", [False, True])
@@ -139,11 +171,15 @@ def test_their_texts_are_embedded_in_either_form(inputs, tmp_path, with_features
         clips = defaultdict(list)
         for n, T in enumerate(LENGTHS[split]):
             texts = [f"w{n} w{t // 2}" for t in range(T)]
-            clips[f"{split}{n}"] = {"texts": texts, "bert_feat": torch.zeros(T, 768)} if with_features else texts
+            clips[f"{split}{n}"] = (
+                {"texts": texts, "bert_feat": torch.zeros(T, 768)} if with_features else texts
+            )
         torch.save(clips, tmp_path / f"phoenix_SLdescriptions.{split}")
     flags = pretrain_flags(inputs, tmp_path / "run")
     if not with_features:
-        assert f"describe.py --texts-from {tmp_path}," in refusal(pretrain, *flags, "--descriptions-from", tmp_path)
+        assert f"describe.py --texts-from {tmp_path}," in refusal(
+            pretrain, *flags, "--descriptions-from", tmp_path
+        )
     call(
         describe,
         "--texts-from",
@@ -163,7 +199,7 @@ def test_their_texts_are_embedded_in_either_form(inputs, tmp_path, with_features
         "w2 w2",
     ]
     call(pretrain, *flags)
-    assert saved(tmp_path / "run", "pretrain").settings["description_width"] == 24
+    assert saved(tmp_path / "run", "pretrain").header.settings["description_width"] == 24
 
 
 def test_their_files_cannot_run_code(inputs, tmp_path):
@@ -176,5 +212,7 @@ def test_their_files_cannot_run_code(inputs, tmp_path):
     assert "could run code" in refusal(
         translate, inputs / "data/test0", "--checkpoint", tmp_path / "best_checkpoint.pth"
     )
-    assert "could run code" in refusal(pretrain, *pretrain_flags(inputs, tmp_path), "--descriptions-from", tmp_path)
+    assert "could run code" in refusal(
+        pretrain, *pretrain_flags(inputs, tmp_path), "--descriptions-from", tmp_path
+    )
     assert not (tmp_path / "ran").exists()

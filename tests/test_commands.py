@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 from itertools import islice
+
 import pytest
 import torch
 from helpers import ROOT, call, describe_flags, finetune_flags, pretrain_flags
 from jobs import Job, launch
+
 import describe
 import evaluate
 from support.files import connect, read_log
@@ -32,27 +34,46 @@ def test_two_ranks_give_the_loss_and_gradients_of_one(inputs, out):
 def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
     run = out / "two"
     assert "No problems" in launch("data.py", "--data", inputs / "data").stderr
-    whole = describe.describe
-    monkeypatch.setattr(describe, "describe", lambda *args: islice(whole(*args), 1))
-    call(describe, *describe_flags(inputs, run))  # one rank does 32 of the 105 frames, and two ranks resume
-    assert "73 new descriptions" in launch("describe.py", *describe_flags(inputs, run), ranks=2).stderr
+    whole = describe.pipeline.describe
+    monkeypatch.setattr(describe.pipeline, "describe", lambda *args: islice(whole(*args), 1))
+    call(
+        describe, *describe_flags(inputs, run)
+    )  # one rank does 32 of the 105 frames, and two ranks resume
+    assert (
+        "73 new descriptions" in launch("describe.py", *describe_flags(inputs, run), ranks=2).stderr
+    )
     with (
         connect(run / "descriptions/descriptions.sqlite") as a,
         connect(inputs / "descriptions/descriptions.sqlite") as b,
     ):
-        assert a.execute("SELECT * FROM frames").fetchall() == b.execute("SELECT * FROM frames").fetchall()
-    assert "global batch 4 = 2 x 2" in launch("pretrain.py", *pretrain_flags(inputs, run), ranks=2, real=True).stderr
+        assert (
+            a.execute("SELECT * FROM frames").fetchall()
+            == b.execute("SELECT * FROM frames").fetchall()
+        )
+    assert (
+        "global batch 4 = 2 x 2"
+        in launch("pretrain.py", *pretrain_flags(inputs, run), ranks=2, real=True).stderr
+    )
     launch("finetune.py", *finetune_flags(run), "--small-vocab", ranks=2)
 
     flags = ["--out", run, "--json", "--max-new-tokens", 8]
     scores = json.loads(launch("evaluate.py", *flags, ranks=2).stdout)
     translations = (run / "eval/test.txt").read_text()
     call(evaluate, *flags)
-    assert scores == json.loads(capsys.readouterr().out) and scores["sentences"] == 3  # an odd number
+    assert (
+        scores == json.loads(capsys.readouterr().out) and scores["sentences"] == 3
+    )  # an odd number
     assert translations == (run / "eval/test.txt").read_text()
 
     rescored = launch(
-        "evaluate.py", "--hyp", run / "eval/test.txt", "--ref", run / "eval/test.ref.txt", "--lang", "en", "--json"
+        "evaluate.py",
+        "--hyp",
+        run / "eval/test.txt",
+        "--ref",
+        run / "eval/test.ref.txt",
+        "--lang",
+        "en",
+        "--json",
     )
     assert json.loads(rescored.stdout).items() <= scores.items()
     clips = [inputs / "data" / name for name in ("test2", "test0")]
@@ -66,7 +87,11 @@ def test_when_one_machine_fails_the_other_stops(inputs, out):
         job.wait("epoch 1:")
         job.processes[1].kill()
         assert job.wait(seconds=60)
-    assert job.codes()[0] == 1 and "another rank has stopped" in job.stderr and "Traceback" not in job.stderr
+    assert (
+        job.codes()[0] == 1
+        and "another rank has stopped" in job.stderr
+        and "Traceback" not in job.stderr
+    )
 
 
 def test_an_error_is_one_line_and_a_non_zero_exit(tmp_path):
@@ -76,5 +101,7 @@ def test_an_error_is_one_line_and_a_non_zero_exit(tmp_path):
 
 def test_scoring_files_does_not_wait_for_pytorch():
     subprocess.run(
-        [sys.executable, "-c", "import evaluate, sys; assert 'torch' not in sys.modules"], cwd=ROOT, check=True
+        [sys.executable, "-c", "import evaluate, sys; assert 'torch' not in sys.modules"],
+        cwd=ROOT,
+        check=True,
     )

@@ -2,18 +2,29 @@ import gzip
 import os
 import pickle
 import shutil
+
 import pytest
-from helpers import SHARED, call, describe_flags, finetune_flags, needs_shared, pretrain_flags, refusal
-import data
+from helpers import (
+    SHARED,
+    call,
+    describe_flags,
+    finetune_flags,
+    needs_shared,
+    pretrain_flags,
+    refusal,
+)
+
 import describe
 import evaluate
 import finetune
 import pretrain
 import translate
 from benchmarks import synthetic
-from support.checkpoint import Checkpoint
-from support.cli import UserError
-from support.datasets import SPLITS, DataOptions, Dataset
+from support.errors import UserError
+from support.options import DataOptions
+from support.reading import check
+from support.reading.annotations import SPLITS
+from support.reading.corpus import Corpus, open_entries
 
 
 def put(path, text):
@@ -32,11 +43,11 @@ def somewhere_else(tmp_path_factory, monkeypatch):
 
 
 def opened(folder, **options):
-    return Dataset(DataOptions(data=str(folder), **options))
+    return Corpus(DataOptions(data=str(folder), **options))
 
 
 def listed(dataset, split):
-    return [(clip.name, clip.frames, clip.text) for clip in dataset.clips(split)]
+    return [(clip.name, clip.frames, clip.text) for clip in dataset.clips([split])]
 
 
 PHOENIX = "PHOENIX-2014-T-release-v3/PHOENIX-2014-T"
@@ -44,8 +55,13 @@ PHOENIX = "PHOENIX-2014-T-release-v3/PHOENIX-2014-T"
 
 @pytest.mark.parametrize("inner", ["", "PHOENIX-2014-T-release-v3", PHOENIX])
 def test_phoenix14t(tmp_path, inner):
-    for split, text in {"train": "es regnet", "train-complex-annotation": "es regnet .", "test": "sonne"}.items():
-        table = f"name|video|start|end|speaker|orth|translation\nday-1|day-1/1/*.png|-1|-1|Signer01|REGEN|{text}\n"
+    for split, text in {
+        "train": "es regnet",
+        "train-complex-annotation": "es regnet .",
+        "test": "sonne",
+    }.items():
+        table = "name|video|start|end|speaker|orth|translation\n"
+        table += f"day-1|day-1/1/*.png|-1|-1|Signer01|REGEN|{text}\n"
         put(tmp_path / PHOENIX / f"annotations/manual/PHOENIX-2014-T.{split}.corpus.csv", table)
         clip(tmp_path / PHOENIX / f"features/fullFrame-210x260px/{split}/day-1", 3)
     before = sorted(tmp_path.rglob("*"))
@@ -55,10 +71,14 @@ def test_phoenix14t(tmp_path, inner):
         ["train", "test"],
         [("day-1", 3, "es regnet")],
     )
-    assert sorted(tmp_path.rglob("*")) == before  # nothing is written, so the folder may be read-only
+    assert (
+        sorted(tmp_path.rglob("*")) == before
+    )  # nothing is written, so the folder may be read-only
 
 
-@pytest.mark.parametrize("frames", ["sentence_frames-512x512", "sentence_frames-512x512/frames_512x512"])
+@pytest.mark.parametrize(
+    "frames", ["sentence_frames-512x512", "sentence_frames-512x512/frames_512x512"]
+)
 def test_csl_daily(tmp_path, frames, capsys):
     put(tmp_path / "CSL/sentence_label/split_1.txt", "name|split\nS1|train\nS2|test\nS5|train\n")
     rows = "index|name|length|gloss|char|word|postag\n"
@@ -73,16 +93,20 @@ def test_csl_daily(tmp_path, frames, capsys):
 
 
 def test_how2sign(tmp_path, capsys):
-    table = 'SENTENCE_ID\tSENTENCE_NAME\tSENTENCE\n1\t-a_1-front\t"Say ""hi""."\n1\t-a_1-side\tNA\n2\tgone\tLost.\n'
+    table = "SENTENCE_ID\tSENTENCE_NAME\tSENTENCE\n"
+    table += '1\t-a_1-front\t"Say ""hi""."\n1\t-a_1-side\tNA\n2\tgone\tLost.\n'
     for split in ("val", "test"):
         put(tmp_path / f"how2sign_realigned_{split}.csv", table)
     for name in ("-a_1-front", "-a_1-side"):
         clip(tmp_path / f"clips/raw_videos/{name}.mp4")
     dataset = opened(tmp_path)
-    assert (dataset.lang, listed(dataset, "dev")) == ("en", [("-a_1-front", 2, 'Say "hi".'), ("-a_1-side", 2, "NA")])
+    assert (dataset.lang, listed(dataset, "dev")) == (
+        "en",
+        [("-a_1-front", 2, 'Say "hi".'), ("-a_1-side", 2, "NA")],
+    )
     assert "Leaving out 1 of 3 dev clips" in capsys.readouterr().err
     with pytest.raises(UserError, match="row 4: .*gone is missing"):
-        dataset.clips("test", scored=True)
+        dataset.clips(["test"], scored=True)
 
 
 def test_gfslt_labels_and_no_code_from_them(tmp_path):
@@ -91,26 +115,35 @@ def test_gfslt_labels_and_no_code_from_them(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     def label(T):
-        return {"text": "sonne", "length": T, "imgs_path": [f"dev/day-1/images{t + 1:04}.png" for t in range(T)]}
+        return {
+            "text": "sonne",
+            "length": T,
+            "imgs_path": [f"dev/day-1/images{t + 1:04}.png" for t in range(T)],
+        }
 
     (tmp_path / "labels").mkdir()
     for split, content in {"dev": label(2), "train": label(3), "test": Trap()}.items():
-        (tmp_path / f"labels/labels.{split}").write_bytes(gzip.compress(pickle.dumps({"dev/day-1": content})))
+        (tmp_path / f"labels/labels.{split}").write_bytes(
+            gzip.compress(pickle.dumps({"dev/day-1": content}))
+        )
     clip(tmp_path / "elsewhere/frames/dev/day-1")
     dataset = opened(tmp_path / "labels", frames=str(tmp_path / "elsewhere"))
     assert listed(dataset, "dev") == listed(opened(tmp_path), "dev") == [("day-1", 2, "sonne")]
     with pytest.raises(UserError, match="2 of its 3 frames"):
-        dataset.clips("train")
+        dataset.clips(["train"])
     with pytest.raises(UserError, match="only plain data"):
-        dataset.clips("test")
+        dataset.clips(["test"])
     assert not (tmp_path / "ran").exists()
 
 
 def test_own_tables(tmp_path, capsys):
     for name, T in {"a/1.mp4": 2, "b/1.mp4": 3, "-手语 clip": 4, "cafe\u0301": 1}.items():
         clip(tmp_path / "mine" / name, T)
-    put(tmp_path / "mine/Test.TSV", "video\ttext\na\\1.mp4\t12\n.\\b\\1.mp4\tNA\n-手语 clip/\t=1+1\ncaf\u00e9\tx\n")
-    call(data, "--data", tmp_path, "--list")
+    put(
+        tmp_path / "mine/Test.TSV",
+        "video\ttext\na\\1.mp4\t12\n.\\b\\1.mp4\tNA\n-手语 clip/\t=1+1\ncaf\u00e9\tx\n",
+    )
+    call(check, "--data", tmp_path, "--list")
     assert capsys.readouterr().out.splitlines() == [
         "test\ta/1.mp4\t2\t12",
         "test\tb/1.mp4\t3\tNA",
@@ -120,9 +153,9 @@ def test_own_tables(tmp_path, capsys):
     with pytest.raises(UserError, match="--lang"):
         _ = opened(tmp_path).lang
     with pytest.raises(UserError, match="no train split"):
-        opened(tmp_path).clips("train")
+        opened(tmp_path).clips(["train"])
     shutil.copy(tmp_path / "mine/Test.TSV", tmp_path / "mine/test.csv")
-    assert "could be the test split" in refusal(data, "--data", tmp_path)
+    assert "could be the test split" in refusal(check, "--data", tmp_path)
 
 
 def test_every_problem_is_reported_by_file_and_row(tmp_path, capsys):
@@ -131,9 +164,12 @@ def test_every_problem_is_reported_by_file_and_row(tmp_path, capsys):
     (tmp_path / "hollow").mkdir()
     (tmp_path / "broken/images0002.png").write_text("not a picture")
     (tmp_path / "cut.mp4").write_bytes((tmp_path / "cut.mp4").read_bytes()[:-99])
-    put(tmp_path / "train.csv", "video,text\ngood,a\nabsent,b\nhollow,c\nwordless,\nbroken,d\ncut.mp4,e\n,f\n")
+    put(
+        tmp_path / "train.csv",
+        "video,text\ngood,a\nabsent,b\nhollow,c\nwordless,\nbroken,d\ncut.mp4,e\n,f\n",
+    )
     put(tmp_path / "test.csv", "video,text\n./good,a\nlost,b\n")
-    assert "8 problems" in refusal(data, "--data", tmp_path)
+    assert "8 problems" in refusal(check, "--data", tmp_path)
     report = dict(line.split(": ", 1) for line in capsys.readouterr().out.splitlines())
     causes = [
         "is missing",
@@ -151,10 +187,10 @@ def test_every_problem_is_reported_by_file_and_row(tmp_path, capsys):
 @needs_shared
 def test_the_real_annotations():
     phoenix = opened(SHARED / "data/phoenix14t")
-    assert [len(phoenix.rows(split)) for split in SPLITS] == [7096, 519, 642]
-    assert not any(clip.text.endswith(" .") for clip in phoenix.rows("train"))
-    assert [clip.frames for clip in phoenix.checked("test") if clip.frames] == [2]
-    assert [len(opened(SHARED / "data/how2sign").clips(split)) for split in SPLITS] == [24, 4, 4]
+    assert [len(phoenix.entries(split)) for split in SPLITS] == [7096, 519, 642]
+    assert not any(clip.text.endswith(" .") for clip in phoenix.entries("train"))
+    assert [clip.frames for clip in open_entries(phoenix.entries("test")).clips.values()] == [2]
+    assert [len(opened(SHARED / "data/how2sign").clips([split])) for split in SPLITS] == [24, 4, 4]
 
 
 @needs_shared
@@ -164,7 +200,7 @@ def test_the_real_annotations():
 )
 def test_real_label_files(tmp_path, file, split, count):
     shutil.copy(SHARED / "data" / file, tmp_path)
-    assert len({clip.name for clip in opened(tmp_path).rows(split) if clip.text}) == count
+    assert len({clip.name for clip in opened(tmp_path).entries(split) if clip.text}) == count
 
 
 def test_tables_are_found_among_many_clips(tmp_path):
@@ -175,23 +211,32 @@ def test_tables_are_found_among_many_clips(tmp_path):
 
 def test_a_named_data_set_keeps_its_language_over_a_checkpoints(tmp_path):
     put(tmp_path / "how2sign_realigned_val.csv", "")
-    assert opened(tmp_path, lang="de", typed={"data"}).lang == "en"
-    assert opened(tmp_path, lang="de", typed={"data", "lang"}).lang == "de"
+    assert opened(tmp_path, lang="de", fallbacks={"lang"}).lang == "en"
+    assert opened(tmp_path, lang="de").lang == "de"
 
 
 def listing(capsys, *flags):
-    call(data, *flags, "--list")
+    call(check, *flags, "--list")
     return [line.split("\t") for line in capsys.readouterr().out.splitlines()]
 
 
 @pytest.mark.parametrize(
     "separator, times",
-    [(",", "0 0.8 8E-01 2.4"), (";", "0 0,8 0,8 2,4"), ("\t", "00:00:00,000 00:00:00,800 00:00.8 0:00:02.400")],
+    [
+        (",", "0 0.8 8E-01 2.4"),
+        (";", "0 0,8 0,8 2,4"),
+        ("\t", "00:00:00,000 00:00:00,800 00:00.8 0:00:02.400"),
+    ],
 )
 def test_start_and_end_select_the_frames(tmp_path, capsys, separator, times):
     clip(tmp_path / "a.mp4", 60)
     a, b, c, d = times.split()
-    rows = [("video", "Start", "End", "text"), ("a.mp4", a, b, "x"), ("a", c, d, "y"), ("a.mp4", "-1", "-1", "z")]
+    rows = [
+        ("video", "Start", "End", "text"),
+        ("a.mp4", a, b, "x"),
+        ("a", c, d, "y"),
+        ("a.mp4", "-1", "-1", "z"),
+    ]
     put(tmp_path / "test.csv", "\n".join(map(separator.join, rows)))
     assert [row[1:3] for row in listing(capsys, "--data", tmp_path)] == [
         ["a.mp4@0-0.8", "20"],
@@ -212,19 +257,27 @@ def test_start_and_end_select_the_frames(tmp_path, capsys, separator, times):
 def test_a_bad_range_is_refused_by_row(tmp_path, row, cause):
     clip(tmp_path / "a.mp4", 60), clip(tmp_path / "frames")
     put(tmp_path / "test.csv", f"video,start,end,text\na.mp4,0,1,x\n{row}\n")
-    assert cause in refusal(data, "--data", tmp_path)
+    assert cause in refusal(check, "--data", tmp_path)
 
 
 def test_one_table_with_other_columns_through_every_command(inputs, tmp_path, capsys):
     clip(tmp_path / "videos/talk.mp4", 50)
     put(tmp_path / "videos/talk.gif", "a preview")
     splits = ["train"] * 4 + ["valid", "Val", "test"]
-    rows = [f"v{n}\ttalk\t{n / 5}\t{(n + 1) / 5}\train {'in ' * n}the north\t{s}" for n, s in enumerate(splits)]
+    rows = [
+        f"v{n}\ttalk\t{n / 5}\t{(n + 1) / 5}\train {'in ' * n}the north\t{s}"
+        for n, s in enumerate(splits)
+    ]
     put(tmp_path / "all.tsv", "\n".join(["vid\tyid\tstart\tend\traw-text\tsplit", *rows]))
-    source, out = ["--data", tmp_path / "all.tsv", "--frames", tmp_path / "videos"], tmp_path / "run"
-    assert "has vid, yid, start, end, raw-text, split; name them with --columns" in refusal(data, *source)
+    source, out = (
+        ["--data", tmp_path / "all.tsv", "--frames", tmp_path / "videos"],
+        tmp_path / "run",
+    )
+    assert "has vid, yid, start, end, raw-text, split; name them with --columns" in refusal(
+        check, *source
+    )
     assert "needs the columns yid and raw_text and begin" in refusal(
-        data, *source, "--columns", "video=yid,text=raw-text,start=begin"
+        check, *source, "--columns", "video=yid,text=raw-text,start=begin"
     )
     source += ["--columns", "video=yid,text=raw-text"]
     assert [(row[0], row[2]) for row in listing(capsys, *source)] == [
@@ -238,7 +291,9 @@ def test_one_table_with_other_columns_through_every_command(inputs, tmp_path, ca
     assert "seen" not in capsys.readouterr().out  # other parts of the same video are other clips
     call(translate, *source[1:4], "--out", out, "--max-new-tokens", 8, "--split", "test")
     assert capsys.readouterr().out == (out / "eval/test.txt").read_text()
-    call(evaluate, "--hyp", out / "eval/test.txt", "--ref", source[1], *source[4:], "--split", "test")
+    call(
+        evaluate, "--hyp", out / "eval/test.txt", "--ref", source[1], *source[4:], "--split", "test"
+    )
     assert "1 sentences" in capsys.readouterr().out
 
 
@@ -248,24 +303,32 @@ def test_an_id_finds_its_file_unless_there_are_two(tmp_path):
     for name in ("one.v2.json", "two.MOV"):
         shutil.copy(tmp_path / "two.mp4", tmp_path / name)
     put(tmp_path / "test.csv", "uid,text\none.v2,x\ntwo,y\n")
-    one, two = opened(tmp_path, columns="video=uid").checked("test")
-    assert (one.path.name, one.problem) == (
-        "one.v2.mp4",
-        "",
-    ) and "row 3: two could be two.MOV or two.mp4" in two.problem
+    found = open_entries(opened(tmp_path, columns="video=uid").entries("test"))
+    [one], [error] = found.clips.values(), found.errors.values()
+    assert one.path.name == "one.v2.mp4" and "row 3: two could be two.MOV or two.mp4" in str(error)
 
 
 def test_how2sign_as_its_download_script_leaves_it(tmp_path, capsys):
-    top, header = tmp_path / "How2Sign", "VIDEO_NAME\tSENTENCE_NAME\tSTART_REALIGNED\tEND_REALIGNED\tSENTENCE\n"
+    top, header = (
+        tmp_path / "How2Sign",
+        "VIDEO_NAME\tSENTENCE_NAME\tSTART_REALIGNED\tEND_REALIGNED\tSENTENCE\n",
+    )
     for split in ("train", "val"):
         table = f"{header}-{split}\t-{split}_0\t0.2\t0.6\tHi.\nabsent\t{split}_1\t7\t9\tBye.\n"
-        put(top / f"sentence_level/{split}/text/en/raw_text/re_aligned/how2sign_realigned_{split}.csv", table)
+        put(
+            top
+            / f"sentence_level/{split}/text/en/raw_text/re_aligned/how2sign_realigned_{split}.csv",
+            table,
+        )
         clip(top / f"video_level/{split}/rgb_front/raw_videos/-{split}.mp4", 20)
         for name in (f"-{split}_0", f"{split}_1"):
             clip(top / f"sentence_level/{split}/rgb_front/raw_videos/{name}.mp4", 3)
     assert listed(opened(tmp_path), "dev") == [("-val_0", 10, "Hi."), ("val_1", 3, "Bye.")]
     assert "1 of 2 clips are cut from the whole videos" in capsys.readouterr().err
-    assert [T for _, T, _ in listed(opened(top, frames=str(top / "sentence_level")), "train")] == [3, 3]
+    assert [T for _, T, _ in listed(opened(top, frames=str(top / "sentence_level")), "train")] == [
+        3,
+        3,
+    ]
     assert "0 of 2 clips are cut" in capsys.readouterr().err
 
 
@@ -280,7 +343,12 @@ def test_uni_signs_labels(tmp_path):
     "table, advice, mended, flags",
     [
         ("video,text\nframes,well, yes", "put quotes around", 'video,text\nframes,"well, yes"', []),
-        ("video,text,by\nframes,well, yes\nb,no", "fill each row", 'video,text,by\nframes,"well, yes",\nb,no,', []),
+        (
+            "video,text,by\nframes,well, yes\nb,no",
+            "fill each row",
+            'video,text,by\nframes,"well, yes",\nb,no,',
+            [],
+        ),
         (
             'video,text\nframes,"Hi" she said',
             "double it, and quote its cell",
@@ -288,10 +356,25 @@ def test_uni_signs_labels(tmp_path):
             [],
         ),
         ("video,text,text\nframes,a,b", "rename one", "video,text,gloss\nframes,a,b", []),
-        ("id,words\nframes,a", "--columns video=A,text=B", None, ["--columns", "video=id,text=words"]),
+        (
+            "id,words\nframes,a",
+            "--columns video=A,text=B",
+            None,
+            ["--columns", "video=id,text=words"],
+        ),
         ("video,start,end,text\nframes,0,1,a", "need --fps", None, ["--fps", 2]),
-        ("video,Start (s),stop,text\nb,0,0.04,a", "start=A,end=B", None, ["--columns", "start=Start (s),end=stop"]),
-        ("video,start,duration,text\nb,7,1,a", "or start=,end=", None, ["--columns", "start=,end="]),
+        (
+            "video,Start (s),stop,text\nb,0,0.04,a",
+            "start=A,end=B",
+            None,
+            ["--columns", "start=Start (s),end=stop"],
+        ),
+        (
+            "video,start,duration,text\nb,7,1,a",
+            "or start=,end=",
+            None,
+            ["--columns", "start=,end="],
+        ),
         ("video,text\ntwo,a", "could be two.mov or two.mp4; name one", "video,text\ntwo.mov,a", []),
     ],
 )
@@ -299,13 +382,6 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
     clip(tmp_path / "frames"), clip(tmp_path / "b.mp4"), clip(tmp_path / "two.mp4")
     shutil.copy(tmp_path / "two.mp4", tmp_path / "two.mov")
     put(tmp_path / "test.csv", table)
-    assert advice in refusal(data, "--data", tmp_path)
+    assert advice in refusal(check, "--data", tmp_path)
     put(tmp_path / "test.csv", mended or table)
-    call(data, "--data", tmp_path, *flags)
-
-
-def test_times_that_a_checkpoint_ignored_count_in_other_data(tmp_path):
-    saved = Checkpoint(tmp_path, {}, {}, {"columns": "text=words,start=,end="})
-    for typed, expected in [(set(), "text=words,start=,end="), ({"data"}, "text=words,")]:
-        saved.inherit_settings(args := DataOptions(typed), ("columns",))
-        assert args.columns == expected
+    call(check, "--data", tmp_path, *flags)

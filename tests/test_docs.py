@@ -4,8 +4,11 @@ import ast
 import importlib
 import re
 import shlex
+
 from helpers import ROOT
-from support.cli import parse
+
+from support import cli
+from support.reading import check
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("course/*.md"))]
 SCRIPTS = "data|demo|describe|pretrain|finetune|evaluate|translate"
@@ -21,26 +24,36 @@ def defined(body, prefix=""):
 
 
 def everywhere(pattern):
-    return [(page, match) for page in PAGES for match in re.findall(pattern, page.read_text("utf-8"), re.MULTILINE)]
+    return [
+        (page, match)
+        for page in PAGES
+        for match in re.findall(pattern, page.read_text("utf-8"), re.MULTILINE)
+    ]
 
 
 def test_cited_names_exist():
     cited = everywhere(r"([\w/]+\.py)::([\w.]*\w)")
     assert len(cited) > 60
     for page, (file, name) in cited:
-        assert name in set(defined(ast.parse((ROOT / file).read_text("utf-8")).body)), f"{page.name}: {file}::{name}"
+        assert name in set(defined(ast.parse((ROOT / file).read_text("utf-8")).body)), (
+            f"{page.name}: {file}::{name}"
+        )
 
 
 def test_links_lead_somewhere():
     links = everywhere(r"\]\(([\w./-]+)(?:#[\w-]+)?\)")
-    assert links and not [(page.name, target) for page, target in links if not (page.parent / target).exists()]
+    assert links and not [
+        (page.name, target) for page, target in links if not (page.parent / target).exists()
+    ]
 
 
 def test_documented_commands_parse():
     commands = everywhere(rf"(?:`|python |_node \d )({SCRIPTS})\.py( [^`#\n]*)")
     assert len(commands) > 50
     for page, (script, flags) in commands:
+        options = (check if script == "data" else importlib.import_module(script)).Options
+        parse = cli.parse_with_paths if script == "translate" else cli.parse
         try:
-            parse(importlib.import_module(script).Options, shlex.split(flags), None)
+            parse(options, shlex.split(flags), None)
         except SystemExit as stop:
             assert stop.code == 0, f"{page.name}: {script}.py{flags}"  # --help

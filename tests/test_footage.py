@@ -1,26 +1,28 @@
-"""Video as a player shows it, parts of a video, and other rates and shapes than a model was trained on."""
+"""Video as a player shows it, parts of a video, and other rates and shapes than a model's."""
 
 import io
 import json
 import shutil
 from fractions import Fraction
+
 import av
 import numpy as np
 import pytest
 import torch
-from helpers import SHARED, call, needs_shared, open_clips, pretrain_flags, refusal, saved
+from helpers import SHARED, batches, call, needs_shared, open_clips, pretrain_flags, refusal, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-import data
+
 import evaluate
 import pretrain
 import translate
 from benchmarks import synthetic
 from model import Config
-from support import video
-from support.cli import UserError
-from support.video import Clip
+from support.errors import UserError
+from support.reading import check, video
+from support.reading.arguments import entry_for
+from support.reading.clips import Clip, read_frames
 
 CORNER = np.zeros((32, 48, 3), np.uint8)
 CORNER[:8, :16] = 255
@@ -28,15 +30,19 @@ CORNER[:8, :16] = 255
 
 def numbered(t):
     """A frame that shows its number as eight stripes, which survive any codec."""
-    return np.repeat(np.unpackbits(np.uint8([t])) * 255, 8)[None, :, None].repeat(32, 0).repeat(3, 2)
+    return (
+        np.repeat(np.unpackbits(np.uint8([t])) * 255, 8)[None, :, None].repeat(32, 0).repeat(3, 2)
+    )
 
 
 def numbers(clip, rate=None):
-    frames = video.read_frames(clip, clip.at_rate(rate))
+    frames = read_frames(clip, clip.at_rate(rate))
     return [np.packbits(frame[16, 4::8, 1] > 127).item() for frame in frames]
 
 
-def record(path, ticks, rate=25, codec="libx264", prepare=lambda stream: None, frame=numbered, **options):
+def record(
+    path, ticks, rate=25, codec="libx264", prepare=lambda stream: None, frame=numbered, **options
+):
     """Frame t is shown from t / rate seconds on."""
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate=rate, options=options)
@@ -64,18 +70,24 @@ def remux(source, path, change):
 @pytest.mark.parametrize("turns", range(4))
 def test_all_eight_orientations(tmp_path, turns, mirrored):
     def prepare(stream):
-        stream.set_display_rotation(90 * turns, hflip=mirrored)  # counterclockwise, and then mirrored
+        stream.set_display_rotation(
+            90 * turns, hflip=mirrored
+        )  # counterclockwise, and then mirrored
 
-    [clip] = open_clips([record(tmp_path / "a.mp4", range(2), prepare=prepare, frame=lambda t: CORNER)])
+    [clip] = open_clips(
+        [record(tmp_path / "a.mp4", range(2), prepare=prepare, frame=lambda t: CORNER)]
+    )
     shown = np.rot90(CORNER, turns)[:, :: -1 if mirrored else 1]
-    assert np.array_equal(next(video.read_frames(clip)) > 127, shown > 127)
+    assert np.array_equal(next(read_frames(clip)) > 127, shown > 127)
 
 
 def test_pixels_that_are_not_square(tmp_path):
     path = record(
-        tmp_path / "a.mp4", range(2), prepare=lambda s: setattr(s.cctx, "sample_aspect_ratio", Fraction(3, 2))
+        tmp_path / "a.mp4",
+        range(2),
+        prepare=lambda s: setattr(s.cctx, "sample_aspect_ratio", Fraction(3, 2)),
     )
-    assert next(video.read_frames(*open_clips([path]))).shape == (32, 96, 3)
+    assert next(read_frames(*open_clips([path]))).shape == (32, 96, 3)
 
 
 def test_a_cover_picture_is_not_the_video(tmp_path):
@@ -100,10 +112,17 @@ def test_a_gif_is_read_whole_or_not_at_all(tmp_path):
 
 
 def test_packets_that_are_no_frames(tmp_path):
-    """A copy that starts at an open GOP has frames that cannot be decoded. FFmpeg drops them without an error."""
-    options = {"x265-params": "keyint=12:min-keyint=12:open-gop=1:bframes=4:b-adapt=0:scenecut=0:log-level=0"}
+    """A copy that starts at an open GOP has frames that FFmpeg drops without an error."""
+    options = {
+        "x265-params": "keyint=12:min-keyint=12:open-gop=1:bframes=4:b-adapt=0:scenecut=0"
+        ":log-level=0"
+    }
     whole = record(tmp_path / "whole.mkv", range(36), codec="libx265", **options)
-    cut = remux(whole, tmp_path / "cut.mkv", lambda packets: packets[[p.is_keyframe for p in packets].index(True, 1) :])
+    cut = remux(
+        whole,
+        tmp_path / "cut.mkv",
+        lambda packets: packets[[p.is_keyframe for p in packets].index(True, 1) :],
+    )
     with av.open(cut) as container:
         assert sum(packet.size > 0 for packet in container.demux()) > 24
     assert numbers(*open_clips([cut])) == list(range(12, 36))
@@ -115,12 +134,32 @@ def recordings(tmp_path_factory):
     (folder / "frames").mkdir()
     for t in range(200):
         Image.fromarray(numbered(t)).save(folder / f"frames/{t}.png")
-    codecs = {"a.mp4": "libx264", "a.mkv": "libx264", "a.webm": "libvpx-vp9", "a.avi": "mpeg4", "a.gif": "gif"}
-    paths = [record(folder / name, range(200), codec=codec, g="20") for name, codec in codecs.items()]
+    codecs = {
+        "a.mp4": "libx264",
+        "a.mkv": "libx264",
+        "a.webm": "libvpx-vp9",
+        "a.avi": "mpeg4",
+        "a.gif": "gif",
+    }
+    paths = [
+        record(folder / name, range(200), codec=codec, g="20") for name, codec in codecs.items()
+    ]
     open_gop = {"x265-params": "keyint=20:open-gop=1:log-level=0"}
-    paths.append(record(folder / "c.mp4", range(200), **{"x264-params": "keyint=50:open-gop=1:scenecut=0:b-adapt=0"}))
-    paths += [record(folder / name, range(256, 456), g="20") for name in ("late.mkv", "late.mp4")]  # from 10.24 s on
-    return [*paths, record(folder / "b.mp4", range(200), codec="libx265", **open_gop), folder / "frames"]
+    paths.append(
+        record(
+            folder / "c.mp4",
+            range(200),
+            **{"x264-params": "keyint=50:open-gop=1:scenecut=0:b-adapt=0"},
+        )
+    )
+    paths += [
+        record(folder / name, range(256, 456), g="20") for name in ("late.mkv", "late.mp4")
+    ]  # from 10.24 s on
+    return [
+        *paths,
+        record(folder / "b.mp4", range(200), codec="libx265", **open_gop),
+        folder / "frames",
+    ]
 
 
 @given(st.integers(0, 199), st.integers(1, 200))
@@ -132,28 +171,41 @@ def test_a_range_is_the_same_slice_in_every_container(recordings, first, count):
 
 @pytest.mark.parametrize("span", [(8, 9), (7, 8.2), (500, 501), (3, 2), (2, 2)])
 def test_a_range_outside_the_video_is_refused(recordings, span):
-    assert all("is not within" in Clip("", path, span=span, fps=25).checked().problem for path in recordings)
+    for path in recordings:
+        with pytest.raises(UserError, match="is not within"):
+            open_clips([path], span=span, fps=25)
 
 
 @pytest.mark.parametrize("span", [(2, 3), (3, 4), (4, 6), (0, 8)])
 def test_a_range_of_a_screen_recording_has_the_frame_that_is_held(tmp_path, span):
-    [clip] = open_clips([record(tmp_path / "a.mp4", [*range(51), *range(125, 200)], g="20")], span=span)
-    assert numbers(clip, 25) == [50 if 50 < t < 125 else t for t in range(25 * span[0], 25 * span[1])]
+    [clip] = open_clips(
+        [record(tmp_path / "a.mp4", [*range(51), *range(125, 200)], g="20")], span=span
+    )
+    assert numbers(clip, 25) == [
+        50 if 50 < t < 125 else t for t in range(25 * span[0], 25 * span[1])
+    ]
 
 
 @pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
 def test_damage_inside_a_video_is_found(tmp_path, codec):
     noise = np.random.default_rng(0).integers(256, size=(20, 64, 64, 3), dtype=np.uint8)
-    content = bytearray(record(tmp_path / "a.mp4", range(20), codec=codec, frame=noise.__getitem__).read_bytes())
+    content = bytearray(
+        record(tmp_path / "a.mp4", range(20), codec=codec, frame=noise.__getitem__).read_bytes()
+    )
     with av.open(tmp_path / "a.mp4") as container:
         packet = list(container.demux())[9]
-    content[packet.pos + packet.size // 2 : packet.pos + packet.size] = bytes(packet.size - packet.size // 2)
+    content[packet.pos + packet.size // 2 : packet.pos + packet.size] = bytes(
+        packet.size - packet.size // 2
+    )
     (tmp_path / "a.mp4").write_bytes(content)
-    assert "damaged" in Clip("", tmp_path / "a.mp4").checked(decode=True).problem
+    with pytest.raises(UserError, match="damaged"):
+        check.decode(*open_clips([tmp_path / "a.mp4"]))
 
 
 def test_a_video_without_true_timestamps_is_read_whole_and_never_cut(tmp_path):
-    with av.open(record(tmp_path / "a.avi", range(60), g="20", bf="3")) as container:  # AVI cannot say B-frames' times
+    with av.open(
+        record(tmp_path / "a.avi", range(60), g="20", bf="3")
+    ) as container:  # AVI cannot say B-frames' times
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     assert numbers(*open_clips([tmp_path / "a.avi"])) == list(range(60))
     with pytest.raises(UserError, match="convert it to mp4"):
@@ -163,8 +215,14 @@ def test_a_video_without_true_timestamps_is_read_whole_and_never_cut(tmp_path):
 
 
 def test_a_range_reads_only_its_part_of_a_long_video(tmp_path, monkeypatch):
-    path, calls, seconds = record(tmp_path / "a.mp4", range(5000), g="50", preset="ultrafast"), [], video.seconds
-    monkeypatch.setattr(video, "seconds", lambda *args: calls.append(1) or seconds(*args))  # for each packet and frame
+    path, calls, seconds = (
+        record(tmp_path / "a.mp4", range(5000), g="50", preset="ultrafast"),
+        [],
+        video.Video.seconds,
+    )
+    monkeypatch.setattr(
+        video.Video, "seconds", lambda *args: calls.append(1) or seconds(*args)
+    )  # for each packet and frame
     assert numbers(*open_clips([path], span=(160, 161))) == [t % 256 for t in range(4000, 4025)]
     assert len(calls) < 500
 
@@ -175,40 +233,52 @@ def test_a_range_reads_only_its_part_of_a_long_video(tmp_path, monkeypatch):
         ("a.mp4", 50, range(24), range(0, 24, 2)),
         ("a.mkv", 60, range(30), [0, 2, 5, 7, 10, 12, 14, 17, 19, 22, 24, 26]),
         ("a.mp4", 10, range(4), [0, 0, 1, 1, 2, 2, 2, 3, 3, 3]),
-        ("a.mp4", 25, [0, 1, 2, 3, 7, 8, 9, 10], [0, 1, 2, 3, 3, 3, 3, 7, 8, 9, 10]),  # a webcam dropped three
+        (
+            "a.mp4",
+            25,
+            [0, 1, 2, 3, 7, 8, 9, 10],
+            [0, 1, 2, 3, 3, 3, 3, 7, 8, 9, 10],
+        ),  # a webcam dropped three
         ("a.mkv", 25, range(40), range(40)),
     ],
 )
 def test_another_rate_is_resampled_by_the_timestamps(tmp_path, name, rate, ticks, expected):
     found = numbers(*open_clips([record(tmp_path / name, ticks, rate)]), 25)
-    assert found == pytest.approx(list(expected), abs=rate in (10, 60))  # where a tick is midway, either frame will do
+    assert found == pytest.approx(
+        list(expected), abs=rate in (10, 60)
+    )  # where a tick is midway, either frame will do
 
 
 @given(st.sampled_from([23.976, 24, 25, 29.97, 30, 60]), st.integers(2, 500), st.integers(0, 99))
 def test_jitter_at_the_models_own_rate_changes_nothing(rate, T, seed):
     times = (np.arange(T) + np.random.default_rng(seed).uniform(-0.2, 0.2, T)) / rate
-    assert Clip("", None, fps=rate, frames=T, times=times).at_rate(rate) == list(range(T))
+    assert Clip("", None, fps=rate, times=times).at_rate(rate) == list(range(T))
 
 
 def test_a_wide_fast_recording_reaches_the_model_as_a_training_clip_would(inputs, out, capsys):
     call(pretrain, *pretrain_flags(inputs, out), "--no-mapper", "--no-video", "--fps", 25)
-    settings = saved(out, "pretrain").settings
+    settings = saved(out, "pretrain").header.settings
     assert (settings["frame_rate"], settings["aspect"]) == (25, 36 / 40)
     [plain] = open_clips([inputs / "data/test0"])
-    frames = np.array(list(video.read_frames(plain)))
+    frames = np.array(list(read_frames(plain)))
     wide = np.pad(frames.repeat(2, axis=0), [(0, 0), (0, 0), (18, 18), (0, 0)])
-    loader = data.Loader(Config(image_size=32, frame_rate=settings["frame_rate"], aspect=settings["aspect"]))
+    config = Config(image_size=32, frame_rate=settings["frame_rate"], aspect=settings["aspect"])
+    fast = translate.open_clip(entry_for(wide, 50))
     capsys.readouterr()
-    a, b, c = loader.batches([plain, translate.open_clip(wide, 50), translate.open_clip(wide, 50)], 1)
+    a, b, c = batches([plain, fast, fast], 1, config)
     assert torch.equal(a.frames, b.frames) and torch.equal(a.frames, c.frames)
     [line] = capsys.readouterr().err.splitlines()
     assert "from 22 frames to 11" in line and "from 72x40 to the central 36x40" in line
 
 
-def test_translating_a_folder_and_a_table_gives_lines_that_evaluate_scores(trained, tmp_path, capsys):
+def test_translating_a_folder_and_a_table_gives_lines_that_evaluate_scores(
+    trained, tmp_path, capsys
+):
     (tmp_path / "videos").mkdir()
     for name, T in {"a.mp4": 9, "b.webm": 20}.items():
-        record(tmp_path / "videos" / name, range(T), codec="libx264" if "mp4" in name else "libvpx-vp9")
+        record(
+            tmp_path / "videos" / name, range(T), codec="libx264" if "mp4" in name else "libvpx-vp9"
+        )
     Image.fromarray(CORNER).save(tmp_path / "videos/a.jpg")  # a thumbnail
     flags = ["--out", trained, "--max-new-tokens", 8]
     tables = {
@@ -229,25 +299,35 @@ def test_translating_a_folder_and_a_table_gives_lines_that_evaluate_scores(train
 def test_one_bad_file_loses_no_other_result(inputs, trained, tmp_path, capsys, workers):
     for name in ("test0", "test1", "test2"):
         shutil.copytree(inputs / "data" / name, tmp_path / name)
-    (tmp_path / "test1/images0012.png").write_text("damaged")  # after a first piece of the clip has been read
+    (tmp_path / "test1/images0012.png").write_text("damaged")
     (tmp_path / "cut.mp4").write_bytes(record(tmp_path / "cut.mp4", range(9)).read_bytes()[:500])
     (tmp_path / "old.wmv").write_text("of a kind that is not read")
     assert "3 of 5 clips" in refusal(translate, tmp_path, "--out", trained, "--workers", workers)
-    printed, translator = capsys.readouterr(), translate.Translator.load(trained / "finetune/best.safetensors")
+    printed, translator = (
+        capsys.readouterr(),
+        translate.Translator.load(trained / "finetune/best.safetensors"),
+    )
     good = [tmp_path / "test0", tmp_path / "test2"]
     assert printed.out == "".join(f"{path}\t{translator.translate(path)}\n" for path in good)
     assert "cut.mp4 is damaged" in printed.err and "images0012.png cannot be read" in printed.err
 
 
 def test_python_takes_a_list_of_paths_and_an_array(inputs, network):
-    translator, paths = translate.Translator(*network(), 8), [inputs / f"data/train{n}" for n in range(8)]
+    translator, paths = (
+        translate.Translator(*network(), 8),
+        [inputs / f"data/train{n}" for n in range(8)],
+    )
     alone = [translator.translate(path) for path in paths]
     assert translator.translate([*paths, "absent.mp4"]) == [*alone, None]
-    arrays = [np.array(list(video.read_frames(clip))) for clip in open_clips(paths)]
-    assert [translator.translate(array) for array in arrays] == translator.translate(arrays) == alone
+    arrays = [np.array(list(read_frames(clip))) for clip in open_clips(paths)]
+    assert (
+        [translator.translate(array) for array in arrays] == translator.translate(arrays) == alone
+    )
     assert translator.translate(list(arrays[1])) == alone[1]
-    translator.decode = lambda clips: [clip["V"].tolist() for clip in clips]  # which shows more than a sentence does
-    from_files, from_arrays = (translator.translate_clips(list(map(translate.open_clip, x))) for x in (paths, arrays))
+    # M shows more than a sentence does.
+    translator.translate_batch = lambda batch: translator.model(**batch.inputs).M.tolist()
+    from_files = translator.translate_each([entry_for(path) for path in paths])
+    from_arrays = translator.translate_each([entry_for(array) for array in arrays])
     assert from_files == from_arrays and from_files[0][0] != from_files[1][0]
     with pytest.raises(UserError, match="must be uint8"):
         translator.translate(arrays[1] / 255)
@@ -270,6 +350,10 @@ def test_python_takes_a_list_of_paths_and_an_array(inputs, network):
 )
 def test_the_same_recording_as_people_have_it(name):
     clips = open_clips([SHARED / "cases/video/plain.mp4", SHARED / "cases/video" / name])
-    plain, other = (batch.frames.float() for batch in data.Loader(Config(frame_rate=25, aspect=0.75)).batches(clips, 1))
+    plain, other = (
+        batch.frames.float() for batch in batches(clips, 1, Config(frame_rate=25, aspect=0.75))
+    )
     assert len(other) == (44 if "trimmed" in name else 60)
-    assert (plain[-len(other) :] - other).abs().mean((1, 2, 3)).median() < (15 if "gif" in name else 4)
+    assert (plain[-len(other) :] - other).abs().mean((1, 2, 3)).median() < (
+        15 if "gif" in name else 4
+    )

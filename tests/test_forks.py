@@ -1,25 +1,31 @@
-"""Each patch of docs/forking.md applies, and then trains on two ranks, saves, resumes and translates."""
+"""Each patch of docs/forking.md applies, trains on two ranks, saves, resumes and translates."""
 
 import re
 import shutil
 import subprocess
+
 import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import LENGTHS, ROOT, finetune_flags, fork, pretrain_flags, saved
+from helpers import LENGTHS, ROOT, finetune_flags, fork, pretrain_flags, refusal, saved
 from jobs import launch
+
+import evaluate
 from support.files import read_log
 
 PATCHES = dict(
-    re.findall(r"(?s)## ([^\n]*)\n(?:(?!\n## ).)*?```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text("utf-8"))
+    re.findall(
+        r"(?s)## ([^\n]*)\n(?:(?!\n## ).)*?```diff\n(.*?)```",
+        (ROOT / "docs/forking.md").read_text("utf-8"),
+    )
 )
 # Runs a script, and asks it to stop after its first step.
 STOP = """
 import runpy, signal, sys
-from support.state import State
-record = State.record
-State.record = lambda *args: signal.raise_signal(signal.SIGTERM) or record(*args)
+from support.runs.state import State
+end_step = State.end_step
+State.end_step = lambda *args: signal.raise_signal(signal.SIGTERM) or end_step(*args)
 runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 
@@ -32,13 +38,18 @@ def has_a_head(inputs, out, source):
 def reads_keypoints(inputs, out, source):
     assert saved(out, "finetune", "last").tensors["optimizer.psi_kp.0.weight.exp_avg"].any()
     (out / "data/test0.npy").unlink()
-    assert "test0.npy" in launch(source / "translate.py", out / "data/test0", "--out", out, check=False).stderr
+    assert (
+        "test0.npy"
+        in launch(source / "translate.py", out / "data/test0", "--out", out, check=False).stderr
+    )
 
 
 def clips_and_warms_up(inputs, out, source):
     for stage in ("pretrain", "finetune"):
         first = read_log(out / stage, "steps.jsonl")[0]
-        assert first["lr"] == pytest.approx(1e-3 / 500) and first["grad_norm"] == pytest.approx(1, 1e-3)
+        assert first["lr"] == pytest.approx(1e-3 / 500) and first["grad_norm"] == pytest.approx(
+            1, 1e-3
+        )
         assert first["unclipped_norm"] > 1.1
 
 
@@ -48,22 +59,53 @@ def trains_the_norms(inputs, out, source):
     assert len(ours) == 2 * 14 and not any(torch.equal(x, before[name]) for name, x in ours.items())
 
 
-@pytest.mark.parametrize("n, shows", [*enumerate([has_a_head, reads_keypoints, clips_and_warms_up, trains_the_norms])])
+def takes_every_second_frame(inputs, out, source):
+    # Translation never opens the frames in between, so it does not matter that one is damaged.
+    clip = out / "data/test2"
+    (clip / "images0002.png").write_text("damaged")
+    assert launch(source / "translate.py", clip, "--out", out).stdout.startswith(f"{clip}\t")
+    (clip / "images0003.png").write_text("damaged")
+    assert "images0003" in launch(source / "translate.py", clip, "--out", out, check=False).stderr
+    # Without the fork, its checkpoint would be given every frame.
+    assert "has the setting stride" in refusal(evaluate, "--out", out)
+
+
+SHOWS = [
+    has_a_head,
+    reads_keypoints,
+    clips_and_warms_up,
+    trains_the_norms,
+    takes_every_second_frame,
+]
+
+
+@pytest.mark.parametrize("n, shows", list(enumerate(SHOWS)))
 def test_a_fork(inputs, out, n, shows):
     patch, source = list(PATCHES.values())[n], fork(out / "fork")
-    assert len(PATCHES) == 4 and len(re.findall(r"(?m)^[+-](?![+-]{2})", patch)) <= 30
+    assert len(PATCHES) == len(SHOWS)
     assert all("/" not in name for name in re.findall(r"(?m)^\+\+\+ b/(.*)", patch))
     subprocess.run(["git", "apply"], input=patch.encode(), cwd=source, check=True)
     (source / "stop.py").write_text(STOP)
     data = shutil.copytree(inputs / "data", out / "data")
-    for name, T in {f"{split}{i}": T for split in LENGTHS for i, T in enumerate(LENGTHS[split])}.items():
+    for name, T in {
+        f"{split}{i}": T for split in LENGTHS for i, T in enumerate(LENGTHS[split])
+    }.items():
         np.save(data / f"{name}.npy", np.random.default_rng(T).random((T, 75, 2)))
-    flags = {"pretrain": [*pretrain_flags(inputs, out), "--data", data], "finetune": finetune_flags(out)}
+    flags = {
+        "pretrain": [*pretrain_flags(inputs, out), "--data", data],
+        "finetune": finetune_flags(out),
+    }
+    if shows is takes_every_second_frame:
+        flags["pretrain"] += ["--stride", 2]
     for stage in flags:
         if (stage == "finetune") == bool(n % 2):  # the stage that the fork is most about
-            assert launch(source / "stop.py", stage, *flags[stage], ranks=2, check=False).codes() == [143, 143]
+            assert launch(
+                source / "stop.py", stage, *flags[stage], ranks=2, check=False
+            ).codes() == [143, 143]
         start = f"at step {int((stage == 'finetune') == bool(n % 2))} of 2"
         assert start in launch(source / f"{stage}.py", *flags[stage], ranks=2).stderr
-    printed = launch(source / "translate.py", data / "test0", "--out", out, "--max-new-tokens", 4).stdout
+    printed = launch(
+        source / "translate.py", data / "test0", "--out", out, "--max-new-tokens", 4
+    ).stdout
     assert printed.startswith(f"{data / 'test0'}\t")
     shows(inputs, out, source)

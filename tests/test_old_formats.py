@@ -8,18 +8,32 @@ import subprocess
 import sys
 import tarfile
 from contextlib import closing
+
 import pytest
 import torch
-from helpers import ROOT, call, clips_of, describe_flags, finetune_flags, pretrain_flags, refusal, saved, texts_of
+import transformers as hf
+from helpers import (
+    ROOT,
+    call,
+    clips_of,
+    describe_flags,
+    finetune_flags,
+    pretrain_flags,
+    refusal,
+    saved,
+    texts_of,
+)
 from PIL import Image
+
 import describe
 import evaluate
 import finetune
 import pretrain
 from benchmarks import synthetic
 from data import center_crop
-from support import video
 from support.files import read_log
+from support.reading import video
+from translate import Translator
 
 RELEASES = {"caa5d6f": 1, "f37e884": 2, "eb90ce5": 2}  # and the checkpoint format that each writes
 WRITE = """
@@ -32,9 +46,10 @@ except ImportError:
     from support.state import State as Run
     method = "record"
 
-describing, first, second, out = json.loads(sys.argv[1])
+describing, first, second, [out] = json.loads(sys.argv[1])
 av_open, update = av.open, getattr(Run, method)
-av.open = lambda *args, metadata_errors=None, **options: av_open(*args, **options)  # PyAV 19 has no such option
+# PyAV 19 has no such option.
+av.open = lambda *args, metadata_errors=None, **options: av_open(*args, **options)
 
 def stop_after_step_3(run, *args, **options):
     if method == "record" and run.step == 2:
@@ -65,31 +80,42 @@ def flags(inputs, old, out):
     }
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def old(inputs, tmp_path_factory, request):
-    """A finished run of the release, and in half/ each stage as it was after three of its four steps."""
-    archive = subprocess.run(["git", "archive", request.param], cwd=ROOT, capture_output=True)
+def run_in_release(commit, folder, code, lists):
+    """Run Python code beside the release's source. It gets these lists of words as JSON."""
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
-        pytest.skip(f"this copy of the project lacks the commit {request.param}")
-    folder = tmp_path_factory.mktemp("old")
+        pytest.skip(f"this copy of the project lacks the commit {commit}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
         source.extractall(folder / "source", filter="data")
+    words = json.dumps([[str(word) for word in each] for each in lists])
+    line = [sys.executable, "-c", code, words]
+    done = subprocess.run(line, cwd=folder / "source", capture_output=True, text=True)
+    assert not done.returncode, done.stderr
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def old(inputs, tmp_path_factory, request):
+    """A finished run of the release, and in half/ each stage after three of its four steps."""
+    folder = tmp_path_factory.mktemp("old")
     data = shutil.copytree(inputs / "data", folder / "data")
     synthetic.write_clip(data / "video.mp4", 7, 32, 64, "mp4", 0)  # of another shape than the rest
     for split, clip in (("train", "train4"), ("test", "test0")):
-        (data / f"{split}.csv").write_text((data / f"{split}.csv").read_text().replace(clip, "video.mp4"))
-    words = json.dumps([*([str(x) for x in each] for each in flags(inputs, folder, folder).values()), str(folder)])
-    done = subprocess.run([sys.executable, "-c", WRITE, words], cwd=folder / "source", capture_output=True, text=True)
-    assert not done.returncode, done.stderr
-    assert saved(folder, "finetune").info["format"] == RELEASES[request.param]
+        (data / f"{split}.csv").write_text(
+            (data / f"{split}.csv").read_text().replace(clip, "video.mp4")
+        )
+    run_in_release(
+        request.param, folder, WRITE, [*flags(inputs, folder, folder).values(), [folder]]
+    )
+    assert saved(folder, "finetune").header.format == RELEASES[request.param]
     yield folder
     shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize("script", [pretrain, finetune])
 def test_a_half_done_run_ends_as_the_release_would_have(inputs, old, tmp_path, script, monkeypatch):
-    # Both sides go without the warp, which rounds a few pixels differently. So small a ResNet would magnify that.
-    monkeypatch.setattr("data.warp", lambda frames, _, size: center_crop(frames, size))
+    # Both sides go without the warp. The first releases rounded a few pixels differently in it, and
+    # so small a ResNet would magnify that.
+    monkeypatch.setattr("data.warp", lambda frames, _, size: center_crop(frames, size, size))
     stage = script.Options.stage
     shutil.copytree(old / "half" / stage, tmp_path / stage)
     before = "descriptions" if script is pretrain else "pretrain"
@@ -99,14 +125,24 @@ def test_a_half_done_run_ends_as_the_release_would_have(inputs, old, tmp_path, s
         assert ours == pytest.approx(ours | theirs | {"train_seconds": ours["train_seconds"]}, 1e-3)
     ours, theirs = (saved(out, stage, "last").tensors for out in (tmp_path, old))
     assert ours.keys() == theirs.keys()
-    for name in (name for name in ours if "conv.bias" not in name):  # before a BatchNorm its gradient is all rounding
+    for name in (
+        name for name in ours if "conv.bias" not in name
+    ):  # before a BatchNorm its gradient is all rounding
         torch.testing.assert_close(ours[name], theirs[name], atol=2e-5, rtol=1e-3, msg=name)
-    assert saved(tmp_path, stage).info["epoch"] == saved(old, stage).info["epoch"]
+    assert saved(tmp_path, stage).header.epoch == saved(old, stage).header.epoch
 
 
 def test_a_finished_run_translates_as_before_and_is_left_alone(inputs, old, tmp_path):
     before = {path: path.read_bytes() for path in old.glob("*/*.safetensors")}
-    call(evaluate, "--out", tmp_path, "--checkpoint", old / "finetune/best.safetensors", "--max-new-tokens", 8)
+    call(
+        evaluate,
+        "--out",
+        tmp_path,
+        "--checkpoint",
+        old / "finetune/best.safetensors",
+        "--max-new-tokens",
+        8,
+    )
     assert (tmp_path / "eval/test.txt").read_text() == (old / "eval/test.txt").read_text()
     for script in (pretrain, finetune):
         call(script, *flags(inputs, old, old)[script])
@@ -115,7 +151,12 @@ def test_a_finished_run_translates_as_before_and_is_left_alone(inputs, old, tmp_
 
 def test_its_stage_1_starts_a_new_stage_2(old, tmp_path):
     call(finetune, *finetune_flags(tmp_path), "--checkpoint", old / "pretrain/best.safetensors")
-    assert torch.equal(*(x.tensors["psi_dm.0.weight"] for x in (saved(tmp_path, "finetune"), saved(old, "pretrain"))))
+    assert torch.equal(
+        *(
+            x.tensors["psi_dm.0.weight"]
+            for x in (saved(tmp_path, "finetune"), saved(old, "pretrain"))
+        )
+    )
 
 
 def test_its_store_keeps_every_description(inputs, old, tmp_path, capsys):
@@ -125,13 +166,17 @@ def test_its_store_keeps_every_description(inputs, old, tmp_path, capsys):
 
     shutil.copytree(old / "descriptions", tmp_path / "descriptions")
     call(describe, *flags(inputs, old, tmp_path)[describe])
-    assert "with 0 new descriptions" in capsys.readouterr().err and rows(tmp_path) == rows(old) != []
+    assert (
+        "with 0 new descriptions" in capsys.readouterr().err and rows(tmp_path) == rows(old) != []
+    )
 
 
 def test_a_frame_replaced_since_the_release_described_it_is_noticed(inputs, old, tmp_path, capsys):
     shutil.copytree(old / "descriptions", tmp_path / "descriptions")
     data = shutil.copytree(old / "data", tmp_path / "data")
-    Image.new("RGB", (36, 40)).save(data / "train6/images0003.png")  # its stamp looked at frames 1, 7 and 12
+    Image.new("RGB", (36, 40)).save(
+        data / "train6/images0003.png"
+    )  # its stamp looked at frames 1, 7 and 12
     assert "train6 has changed" in refusal(pretrain, *flags(inputs, tmp_path, tmp_path)[pretrain])
     call(describe, *flags(inputs, tmp_path, tmp_path)[describe])
     assert "with 1 new descriptions" in capsys.readouterr().err
@@ -141,3 +186,78 @@ def test_a_video_keeps_its_descriptions_under_another_ffmpeg(old, monkeypatch):
     clip = clips_of(old / "data")[4]
     monkeypatch.setattr(video, "upright", lambda frame: frame.to_ndarray(format="rgb24") ^ 1)
     assert clip.name == "video.mp4" and len(texts_of(old, clip)) == 7
+
+
+COMMANDS = """
+import importlib, json, sys
+import av
+av_open = av.open
+av.open = lambda *args, metadata_errors=None, **options: av_open(*args, **options)
+import torch
+torch.nn.functional.dropout = lambda x, *args, **options: x
+for script, *flags in json.loads(sys.argv[1]):
+    importlib.import_module(script).main(flags)
+"""
+
+
+def test_three_steps_of_each_stage_are_those_of_the_last_release(inputs, trained, out, monkeypatch):
+    """With the real augmentation, and from the same weights, which a seed no longer gives."""
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *args, **options: x)
+    rate, start = 1e-5, trained / "pretrain/best.safetensors"  # small steps keep rounding small
+    steps = ["--batch-size", 8, "--epochs", 3, "--lr", rate, "--weight-decay", 50]
+
+    def commands(run):
+        first = [*pretrain_flags(inputs, run), "--descriptions-from", out, "--init-from", start]
+        second = [*finetune_flags(run), "--checkpoint", start]
+        return [["pretrain", *first, *steps], ["finetune", *second, *steps]]
+
+    run_in_release("eb90ce5", out, COMMANDS, commands(out / "old"))
+    before = saved(trained, "pretrain").tensors
+    for script, (stage, *words) in zip((pretrain, finetune), commands(out / "new"), strict=True):
+        call(script, *words)
+        for ours, theirs in zip(*(read_log(out / x / stage) for x in ("new", "old")), strict=True):
+            assert ours == pytest.approx(theirs | {"train_seconds": ours["train_seconds"]}, 1e-3)
+
+        ours, theirs = (saved(out / run, stage, "last").tensors for run in ("new", "old"))
+        assert ours.keys() == theirs.keys()
+        for name in before:
+            # Before a BatchNorm, a bias has only rounding for a gradient, and it moves the mean.
+            if not (name.startswith("psi_ma") and name.endswith(("conv.bias", "running_mean"))):
+                apart = (ours[name] - theirs[name]).float().norm()
+                assert apart <= 0.05 * (theirs[name] - before[name]).float().norm(), name
+
+
+def other_networks(folder):
+    """Flags for the networks that only some releases could store."""
+    tokenizer = hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 2}
+    config = hf.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes)
+    torch.manual_seed(0)
+    for part in (tokenizer, hf.AutoModelForSeq2SeqLM.from_config(config)):
+        part.save_pretrained(folder / "t5")
+    return {
+        "eb90ce5": [
+            ["--lm", folder / "t5"],
+            ["--lm", folder / "t5", "--small-vocab"],
+            ["--backbone", "timm/test_vit", "--small-vocab"],
+            ["--backbone", "timm/test_efficientnet", "--temporal", "separate"],
+        ],
+        "caa5d6f": [["--backbone", "regnet_y_400mf"], ["--backbone", "shufflenet_v2_x0_5"]],
+    }
+
+
+@pytest.mark.parametrize("commit", ["eb90ce5", "caa5d6f"])
+def test_other_backbones_and_language_models_translate_as_before(inputs, tmp_path, commit):
+    commands = []
+    for n, network in enumerate(other_networks(tmp_path)[commit]):
+        run, search = tmp_path / str(n), ["--max-new-tokens", 8]
+        alone = ["--from-scratch", "--no-descriptions"]
+        commands.append(["finetune", *pretrain_flags(inputs, run), *alone, *network, *search])
+        commands.append(["evaluate", "--out", run, "--split", "train", *search])
+    run_in_release(commit, tmp_path, COMMANDS, commands)
+
+    for _, _, run, *_ in commands[1::2]:
+        lines = (run / "eval/train.txt").read_text().splitlines()
+        translator = Translator.load(run / "finetune/best.safetensors", max_new_tokens=8)
+        ours = translator.translate([inputs / f"data/train{n}" for n in range(8)])
+        assert ours == [line.partition("\t")[2] for line in lines] and any(ours)

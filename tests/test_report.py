@@ -2,12 +2,14 @@ import html
 import json
 import re
 import shutil
+
 import numpy as np
 from helpers import call, clips_of, refusal, texts_of
 from PIL import Image
+
 import evaluate
 from benchmarks import synthetic
-from support.report import marked
+from support.scoring.report import marked
 
 
 def test_differences_are_marked():
@@ -23,18 +25,37 @@ def test_the_page_is_complete_self_contained_and_escaped(inputs, trained, out):
         "<script>alert(1)</script> 你好 {{7*7}} & more words",
     )
     shutil.copytree(data / "test1", data / '"><img onerror=x>')
-    synthetic.write_table(data / "test.csv", [("test0", hostile), ('"><img onerror=x>', "rain"), ("gone", "snow")])
-    flags = ["--out", out, "--checkpoint", trained / "finetune/best.safetensors", "--data", data, "--max-new-tokens", 6]
+    synthetic.write_table(
+        data / "test.csv", [("test0", hostile), ('"><img onerror=x>', "rain"), ("gone", "snow")]
+    )
+    flags = [
+        "--out",
+        out,
+        "--checkpoint",
+        trained / "finetune/best.safetensors",
+        "--data",
+        data,
+        "--max-new-tokens",
+        6,
+    ]
     assert "test.csv row 4" in refusal(evaluate, *flags)  # a test clip is never dropped silently
     call(evaluate, *flags, "--augmentation", "--skip-bad-clips")
-    page, found = (out / "eval/test.html").read_text("utf-8"), json.loads((out / "eval/test.json").read_text())
+    page, found = (
+        (out / "eval/test.html").read_text("utf-8"),
+        json.loads((out / "eval/test.json").read_text()),
+    )
     assert found["skipped"] == ["gone"] and "1 unusable" in page
-    assert (out / "eval/test.ref.txt").read_text("utf-8").startswith(f"test0\t{hostile}\n")  # not decoded token ids
+    assert (
+        (out / "eval/test.ref.txt").read_text("utf-8").startswith(f"test0\t{hostile}\n")
+    )  # not decoded token ids
     assert "<script" not in page and "<img onerror" not in page and html.escape(hostile) in page
     assert all(source.startswith("data:") for source in re.findall(r'(?:src|href)="(.*?)"', page))
     assert page.count("<polyline") == 8 and page.count("<td ") == 3 * 3
     assert texts_of(out, clips_of(inputs / "data", "test")[0])[0] in page
-    assert all(part in page for part in ["Best", "Typical", "Worst", "augmentation", f"{found['rouge_l']:.2f}"])
+    assert all(
+        part in page
+        for part in ["Best", "Typical", "Worst", "augmentation", f"{found['rouge_l']:.2f}"]
+    )
 
 
 def test_a_damaged_stage_1_costs_only_its_curves(trained, out):
@@ -48,9 +69,9 @@ def test_the_page_stays_small_for_1000_clips(trained, out):
     for name, T in (("long", 8), ("short", 1)):
         (out / name).mkdir()
         for t in range(T):  # noise, which no JPEG can compress
-            Image.fromarray(np.random.default_rng(t).integers(256, size=(210, 210, 3), dtype=np.uint8)).save(
-                out / name / f"{t}.bmp"
-            )
+            Image.fromarray(
+                np.random.default_rng(t).integers(256, size=(210, 210, 3), dtype=np.uint8)
+            ).save(out / name / f"{t}.bmp")
     sentences = ["a rain in the north today snow wind south"] * 3 + ["x"] * 994 + ["x"] * 3
     names = ["long" if i < 3 or 498 <= i <= 500 or i >= 997 else "short" for i in range(1000)]
     synthetic.write_table(out / "test.csv", list(zip(names, sentences, strict=True)))

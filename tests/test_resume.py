@@ -1,25 +1,27 @@
-"""Nothing is lost: not to a signal, a second job, other settings, a full disk or a diverging loss."""
+"""Nothing is lost: not to a signal, a second job, other settings, a full disk or a NaN."""
 
 import errno
 import os
 import shutil
 import signal
 import time
+
 import pytest
 import torch
 from helpers import call, differing, finetune_flags, fork, pretrain_flags, refusal, saved
 from jobs import Job
 from kills import survive
+
 import finetune
 import pretrain
 from support import files
 from support.files import read_log
-from support.state import State
+from support.runs.state import State
 
 
 def interrupt(monkeypatch, step, action):
     """Call `action(state)` once, when that step has changed the weights."""
-    record, fired = State.record, []
+    record, fired = State.end_step, []
 
     def then(state, *args):
         if state.step + 1 == step and not fired:
@@ -27,7 +29,7 @@ def interrupt(monkeypatch, step, action):
             action(state)
         record(state, *args)
 
-    monkeypatch.setattr(State, "record", then)
+    monkeypatch.setattr(State, "end_step", then)
 
 
 def crash(run):
@@ -39,40 +41,66 @@ def test_sigkill_changes_nothing(inputs, out):
 
 
 def test_sigkill_changes_nothing_on_two_ranks(inputs, out):
-    assert survive(inputs, out, kills=1, ranks=2, seed=2, epochs=3, stages=["pretrain"], real=False) == 1
+    assert (
+        survive(inputs, out, kills=1, ranks=2, seed=2, epochs=3, stages=["pretrain"], real=False)
+        == 1
+    )
 
 
-@pytest.mark.parametrize("number, step", [(signal.SIGTERM, 1), (signal.SIGINT, 3), (signal.SIGTERM, 2)])
+@pytest.mark.parametrize(
+    "number, step", [(signal.SIGTERM, 1), (signal.SIGINT, 3), (signal.SIGTERM, 2)]
+)
 def test_a_signal_saves_and_stops(inputs, trained, out, monkeypatch, number, step):
     flags = [*pretrain_flags(inputs, out), "--epochs", 2]
     interrupt(monkeypatch, step, lambda run: signal.raise_signal(number))
     with pytest.raises(SystemExit, match=str(128 + number)):
         call(pretrain, *flags)
-    assert saved(out, "pretrain", "last").info["step"] == step
+    assert saved(out, "pretrain", "last").header.progress.step == step
     if step == 3:
         assert "1 of its 2 epochs" in refusal(finetune, *finetune_flags(out))
     call(pretrain, *flags)
     for name in ("best", "last"):
-        assert not differing(saved(out, "pretrain", name).tensors, saved(trained, "pretrain", name).tensors)
+        assert not differing(
+            saved(out, "pretrain", name).tensors, saved(trained, "pretrain", name).tensors
+        )
     assert [row["loss"] for row in read_log(out / "pretrain")] == [
         row["loss"] for row in read_log(trained / "pretrain")
     ]
 
 
 @pytest.mark.parametrize("ranks, real", [(1, False), (2, False), (2, True)])
-def test_a_signal_to_ranks_and_workers_is_saved_in_time_and_a_second_job_refused(inputs, out, ranks, real):
-    """Slurm signals every process of a job. torchrun passes a signal on, and kills its ranks 30 seconds later."""
-    flags = [*pretrain_flags(inputs, out), "--epochs", 500, "--batch-size", 2, "--image-size", 64, "--workers", 2]
+def test_a_signal_to_ranks_and_workers_is_saved_in_time_and_a_second_job_refused(
+    inputs, out, ranks, real
+):
+    """Slurm signals every process. torchrun passes it on, and kills its ranks 30 seconds later."""
+    flags = [
+        *pretrain_flags(inputs, out),
+        "--epochs",
+        500,
+        "--batch-size",
+        2,
+        "--image-size",
+        64,
+        "--workers",
+        2,
+    ]
     with Job("pretrain.py", *flags, ranks=ranks, real=real) as job:
         job.wait("Starting from")
-        while len(job.everything()) < 3 * ranks + real and None in job.codes():  # until the workers run
+        while (
+            len(job.everything()) < 3 * ranks + real and None in job.codes()
+        ):  # until the workers run
             time.sleep(0.01)
         time.sleep(0.1)
-        job.kill(job.everything()[-1:] if real else job.everything(), signal.SIGTERM if ranks > 1 else signal.SIGINT)
+        job.kill(
+            job.everything()[-1:] if real else job.everything(),
+            signal.SIGTERM if ranks > 1 else signal.SIGINT,
+        )
         assert job.wait(seconds=29)
     assert job.codes() == ([1] if real else [143] * 2 if ranks > 1 else [130])
-    assert "Stopped" in job.stderr and ("SignalException" in job.stderr if real else "Traceback" not in job.stderr)
-    assert saved(out, "pretrain", "last").info["step"] >= 1
+    assert "Stopped" in job.stderr and (
+        "SignalException" in job.stderr if real else "Traceback" not in job.stderr
+    )
+    assert saved(out, "pretrain", "last").header.progress.step >= 1
     if ranks == 1:
         with Job("pretrain.py", *flags) as job:
             job.wait("Starting from")
@@ -80,17 +108,30 @@ def test_a_signal_to_ranks_and_workers_is_saved_in_time_and_a_second_job_refused
 
 
 def test_a_signal_in_the_dev_pass_on_two_ranks_keeps_the_epoch(trained, out):
-    """The first rank has the signal while it waits for the second, whose share of the pass would take minutes."""
-    slow = "        import sys, time\n        time.sleep(ranks.RANK and sys.stderr.write('waiting\\n') * 30)\n"
-    source = fork(out / "fork", ("translate.py", "        results: dict[Clip", slow + "        results: dict[Clip"))
-    flags = [*finetune_flags(out), "--checkpoint", trained / "pretrain/best.safetensors", "--workers", 2]
+    """The first rank has the signal while it waits for the second, whose share takes minutes."""
+    slow = "        import sys, time\n"
+    slow += "        time.sleep(ranks.RANK and sys.stderr.write('waiting\\n') * 30)\n"
+    source = fork(
+        out / "fork",
+        ("translate.py", "        results: dict[Entry", slow + "        results: dict[Entry"),
+    )
+    flags = [
+        *finetune_flags(out),
+        "--checkpoint",
+        trained / "pretrain/best.safetensors",
+        "--workers",
+        2,
+    ]
     with Job(source / "finetune.py", *flags, ranks=2) as job:
         job.wait("waiting")
         time.sleep(1)
         job.kill(job.everything(), signal.SIGTERM)
         assert job.wait(seconds=29)
     stopped = saved(out, "finetune", "last")
-    assert job.codes() == [143, 143] and (stopped.info["step"], stopped.info["epoch"]) == (2, 0), job.stderr
+    assert job.codes() == [143, 143] and (stopped.header.progress.step, stopped.header.epoch) == (
+        2,
+        0,
+    ), job.stderr
     call(finetune, *flags)
     assert (
         not differing(stopped.tensors, saved(out, "finetune", "last").tensors)
@@ -102,7 +143,7 @@ def test_saves_come_by_time(inputs, out, monkeypatch):
     interrupt(monkeypatch, 3, crash)
     with pytest.raises(ZeroDivisionError):
         call(pretrain, *pretrain_flags(inputs, out), "--batch-size", 2, "--save-minutes", 0)
-    assert saved(out, "pretrain", "last").info["step"] == 2  # of the 4 in an epoch
+    assert saved(out, "pretrain", "last").header.progress.step == 2  # of the 4 in an epoch
 
 
 def test_a_finished_run_is_never_overwritten(inputs, trained, tmp_path):
@@ -133,9 +174,13 @@ def test_trouble_leaves_the_last_good_checkpoint(inputs, trained, out, monkeypat
         }
         interrupt(patch, 3, actions[trouble])
         assert cause in refusal(pretrain, *flags)
-    assert saved(out, "pretrain", "last").info["step"] == 2 and not list(out.glob("*/.*.partial"))
+    assert saved(out, "pretrain", "last").header.progress.step == 2 and not list(
+        out.glob("*/.*.partial")
+    )
     call(pretrain, *flags)
-    assert not differing(saved(out, "pretrain", "last").tensors, saved(trained, "pretrain", "last").tensors)
+    assert not differing(
+        saved(out, "pretrain", "last").tensors, saved(trained, "pretrain", "last").tensors
+    )
 
 
 def test_a_write_is_whole_or_not_at_all(tmp_path, monkeypatch):

@@ -1,12 +1,16 @@
 import json
 from itertools import combinations
+
 import pytest
 from helpers import SHARED, call, needs_shared, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from sacrebleu.metrics import BLEU
+
 import evaluate
-from evaluate import results, rouge_l, score
+from evaluate import rouge_l, score
+from support.scoring.results import METRICS
+from support.scoring.text import convention_for
 
 WORDS = st.lists(st.sampled_from(["a", "b", "c,", "D"]), max_size=7)
 
@@ -21,6 +25,11 @@ def flags(tmp_path):
     return write
 
 
+def results(hypotheses, references, other, period=False):
+    convention = convention_for(references)
+    return evaluate.full_result(hypotheses, references, other, convention, period, None).to_json()
+
+
 def scored(capsys, *flags):
     call(evaluate, *flags)
     return json.loads(capsys.readouterr().out)
@@ -28,10 +37,14 @@ def scored(capsys, *flags):
 
 @given(st.lists(st.tuples(WORDS, WORDS.filter(bool)), min_size=1, max_size=6))
 def test_bleu_is_sacrebleus_corpus_bleu(pairs):
-    hypotheses, references = ([" ".join(words) for words in side] for side in zip(*pairs, strict=True))
+    hypotheses, references = (
+        [" ".join(words) for words in side] for side in zip(*pairs, strict=True)
+    )
     ours = score(hypotheses, references)
     for n in (1, 2, 3, 4):
-        assert ours[f"bleu{n}"] == pytest.approx(BLEU(max_ngram_order=n).corpus_score(hypotheses, [references]).score)
+        assert ours[f"bleu{n}"] == pytest.approx(
+            BLEU(max_ngram_order=n).corpus_score(hypotheses, [references]).score
+        )
 
 
 @given(WORDS, WORDS.filter(bool))
@@ -51,14 +64,16 @@ def test_rouge_l_against_trying_every_subsequence(hyp, ref):
         ("ကခဂဃ", "ကခဂင", 3),
     ],
 )
-def test_a_script_without_spaces_is_scored_by_character_whatever_the_language(flags, capsys, hyp, ref, matching):
+def test_a_script_without_spaces_is_scored_by_character_whatever_the_language(
+    flags, capsys, hyp, ref, matching
+):
     found = scored(capsys, *flags(hyp, ref, "xx"))
     assert (found["bleu1"], found["rouge_l"]) == pytest.approx((25 * matching, 25 * matching))
     assert "tok:char" in found["signature"]
 
 
 def test_both_sides_are_normalised_and_spaced_scripts_go_by_word():
-    assert score(["你好,世 界!"], ["你好，世界！"]) == pytest.approx(dict.fromkeys(evaluate.METRICS, 100))
+    assert score(["你好,世 界!"], ["你好，世界！"]) == pytest.approx(dict.fromkeys(METRICS, 100))
     assert score(["비가 온다"], ["비가 왔다"])["bleu1"] == pytest.approx(50)
     assert score(["we say 你好 there"], ["we say 你们 there"])["bleu1"] == pytest.approx(75)
 
@@ -76,7 +91,9 @@ def test_both_sides_are_normalised_and_spaced_scripts_go_by_word():
 )
 def test_an_empty_hypothesis_counts_in_any_kind_of_file(flags, capsys, hyp, ref):
     found = scored(capsys, *flags(hyp, ref))
-    assert (found["sentences"], found["rouge_l"], found["bleu4"]) == pytest.approx((2, 50, 36.79), abs=0.01)
+    assert (found["sentences"], found["rouge_l"], found["bleu4"]) == pytest.approx(
+        (2, 50, 36.79), abs=0.01
+    )
     assert "tok:13a" in found["signature"] and "1.2" in found["convention"]
 
 
@@ -99,7 +116,7 @@ def test_files_that_do_not_match_are_refused(flags, hyp, ref, cause):
 def test_the_period_convention():
     expected = score(["a b x ."], ["a b c ."])
     for hypothesis in ("a b x", "a b x ."):
-        found = results([hypothesis], ["a b c"], None, evaluate.Options(period=True))
+        found = results([hypothesis], ["a b c"], None, period=True)
         assert expected.items() <= found.items() and '" ."' in found["convention"]
 
 
@@ -111,10 +128,14 @@ def test_the_interval_and_the_paired_test(flags, capsys, tmp_path):
         (tmp_path / "other").write_text(other)
         return scored(capsys, *files, "--compare", tmp_path / "other")["comparison"]["rouge_l"]
 
-    assert scored(capsys, *files)["intervals"]["rouge_l"] == pytest.approx([45.1, 54.9], abs=0.6)  # 1.96 √(pq/n)
+    assert scored(capsys, *files)["intervals"]["rouge_l"] == pytest.approx(
+        [45.1, 54.9], abs=0.6
+    )  # 1.96 √(pq/n)
     assert against(right * 200 + wrong * 200)["p"] == 1
     assert against(wrong * 210 + right * 190)["p"] > 0.3
-    paired = against(right * 190 + wrong * 210)  # the same score as the last, but never the better of the two
+    paired = against(
+        right * 190 + wrong * 210
+    )  # the same score as the last, but never the better of the two
     assert paired["p"] < 0.01 and paired["difference"] == 2.5
 
 
@@ -125,13 +146,23 @@ def test_signjoeys_published_scores(capsys):
         SHARED / "data/phoenix14t/PHOENIX-2014-T.test.corpus.csv",
     )
     found = scored(capsys, "--hyp", hyp, "--ref", ref, "--lang", "de", "--period", "--json")
-    assert [round(found[key], 2) for key in evaluate.METRICS] == [47.68, 34.81, 27.09, 22.14, 47.75]
+    assert [round(found[key], 2) for key in METRICS] == [47.68, 34.81, 27.09, 22.14, 47.75]
     found = scored(capsys, "--hyp", hyp, "--ref", ref, "--period", "--tokenize", "none", "--json")
-    assert [round(found[key], 2) for key in evaluate.METRICS] == [47.64, 34.81, 27.12, 22.17, 47.75]  # its own log
+    assert [round(found[key], 2) for key in METRICS] == [
+        47.64,
+        34.81,
+        27.12,
+        22.17,
+        47.75,
+    ]  # its own log
 
 
 HYP = ["the train is early today", "we drive to the shop", "take a coat"]
-REF = ["the bus is late again today", "we will walk to the station", "please take an umbrella with you"]
+REF = [
+    "the bus is late again today",
+    "we will walk to the station",
+    "please take an umbrella with you",
+]
 
 
 @pytest.mark.parametrize(
@@ -168,13 +199,26 @@ REF = ["the bus is late again today", "we will walk to the station", "please tak
     ],
 )
 def test_what_is_not_words_is_refused_and_named(flags, line, seen):
-    hyp, ref = ("".join(line.format(n=n, text=text) + "\n" for n, text in enumerate(side, 1)) for side in (HYP, REF))
-    assert seen in refusal(evaluate, *flags(hyp, ref)) and seen in refusal(evaluate, *flags(hyp, "\n".join(REF)))
+    hyp, ref = (
+        "".join(line.format(n=n, text=text) + "\n" for n, text in enumerate(side, 1))
+        for side in (HYP, REF)
+    )
+    assert seen in refusal(evaluate, *flags(hyp, ref)) and seen in refusal(
+        evaluate, *flags(hyp, "\n".join(REF))
+    )
 
 
 @pytest.mark.parametrize(
     "start",
-    ["and now the forecast for tomorrow: ", "well, ", "20 degrees, ", "at 10:30 ", "<unk> ", '"yes", ', "1.5 m "],
+    [
+        "and now the forecast for tomorrow: ",
+        "well, ",
+        "20 degrees, ",
+        "at 10:30 ",
+        "<unk> ",
+        '"yes", ',
+        "1.5 m ",
+    ],
 )
 def test_sentences_that_begin_alike_are_scored_as_they_are(flags, capsys, start):
     hyp, ref = ([start + text for text in side] for side in (HYP, REF))
@@ -197,11 +241,15 @@ def test_the_tokenizer_is_sacrebleus_and_shows_in_the_signature(flags, capsys):
 
 @pytest.mark.parametrize("n", [1, 2, 3, 5])
 def test_a_handful_of_sentences_gives_no_small_p(n):
-    found = results(["a b c d"] * n, ["a b c d"] * n, ["w x y z"] * n, evaluate.Options())["comparison"]
-    assert [found[key]["p"] for key in evaluate.METRICS] == pytest.approx([2 / 2**n] * 5, abs=0.03)  # the sign test's
+    found = results(["a b c d"] * n, ["a b c d"] * n, ["w x y z"] * n)["comparison"]
+    assert [found[key]["p"] for key in METRICS] == pytest.approx(
+        [2 / 2**n] * 5, abs=0.03
+    )  # the sign test's
 
 
 @pytest.mark.parametrize("table", ["id\tprediction\na\train\n", "text\nrain\n"])
 def test_an_unknown_header_is_no_sentence(tmp_path, table):
     (tmp_path / "a.tsv").write_text(table)
-    assert "needs the columns" in refusal(evaluate, "--hyp", tmp_path / "a.tsv", "--ref", tmp_path / "a.tsv")
+    assert "needs the columns" in refusal(
+        evaluate, "--hyp", tmp_path / "a.tsv", "--ref", tmp_path / "a.tsv"
+    )

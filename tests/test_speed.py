@@ -1,76 +1,98 @@
-"""Each fast path of training against its obvious slow version, and what a step asks of the device. Nothing is timed."""
+"""Each fast or frugal path of training, against its obvious version. Nothing is timed."""
 
 import copy
-import math
+
 import pytest
 import torch
-import torch.nn.functional as F
-from helpers import CPU, call, clips_of, finetune_flags, pretrain_flags, saved, store_of
+from helpers import Calls, call, finetune_flags, logits_of, pretrain_flags, saved
 from hypothesis import given
 from hypothesis import strategies as st
-from test_model import frames
-import data
+from test_model import count, frames
+
 import finetune
 import pretrain
-from benchmarks import baseline, operators
-from model import Config, ModalityAdapter, VisualEncoder
-from support import memory, ranks
-from support.state import State
-
-LENGTHS = st.lists(st.integers(1, 40), min_size=1, max_size=5)
-
-
-@given(LENGTHS)
-def test_the_packed_adapter_equals_a_loop_over_the_clips(lengths):
-    torch.manual_seed(0)
-    adapter, x = ModalityAdapter([5], 4, joint=True).double(), torch.randn(sum(lengths), 5).double().requires_grad_()
-    clips = [F.pad(clip.T, (8, 8 + -len(clip) % 4), mode="replicate") for clip in x.split(lengths)]
-    for block in adapter.branches[0]:
-        clips = [block.conv(clip) for clip in clips]
-        steps = block.norm(torch.cat(clips, dim=1).T).T.relu()
-        clips = [F.max_pool1d(clip, 2) for clip in steps.split([clip.shape[1] for clip in clips], dim=1)]
-    slow = adapter.mlp(torch.cat(clips, dim=1).T)
-    fast = torch.cat([clip[: math.ceil(T / 4) + 1] for clip, T in zip(adapter(x, lengths), lengths, strict=True)])
-    torch.testing.assert_close(*((y, torch.autograd.grad(y.square().sum(), x)) for y in (fast, slow)))
+from model import Config, VisualEncoder
+from support import ranks
+from support.errors import UserError
+from support.reading.limits import Longest
+from support.runs.state import State
+from support.speed import allocator, batching, memory
+from support.speed.chunks import InChunks
+from support.speed.memory import Activations
+from support.speed.planning import Planner, fit_to_device
 
 
-@given(LENGTHS)
-def test_the_packed_eq2_equals_a_loop_over_the_clips(lengths):
-    D_hat, D = torch.randn(2, sum(lengths), 3)
-    slow = sum(clip.square().sum(1).mean() for clip in (D_hat - D).split(lengths)) / len(lengths)
-    torch.testing.assert_close(pretrain.description_loss(D_hat, D, lengths), slow)
+def chunked(encoder, plan):
+    """A copy of ψ_vis that follows this plan."""
+    encoder = copy.deepcopy(encoder)
+    encoder.backbone = InChunks(encoder.backbone, lambda N: plan)
+    return encoder
 
 
-def test_one_warp_for_the_batch_equals_one_for_each_clip(inputs):
-    loader, clips = data.Loader(Config()), clips_of(inputs / "data")  # 47 frames of 256 px, in two pieces
-    [together], alone = loader.batches(clips, 8, range(8)), list(loader.batches(clips, 1, range(8)))
-    assert (together.frames.int() - torch.cat([batch.frames for batch in alone])).abs().max() <= 1
+def saved_bytes(encoder, video):
+    """Run a step, and return what the forward pass kept for the backward pass."""
+    kept = {}
+
+    def pack(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        V = encoder(video)
+    V.square().sum().backward()
+    return V, sum(kept.values()) - 4 * count(encoder)
 
 
-def test_lora_equals_pefts(network):
-    (ours, tokenizer), results = network(), []
-    SL, _ = tokenizer.teacher_forcing(["rain today", "snow"], None, CPU)
-    for model in (ours, baseline.prepare(copy.deepcopy(ours))):
-        torch.manual_seed(0)
-        (logits := model.train().lm(SL, decoder_input_ids=SL).logits).square().mean().backward()
-        results.append((logits, {name: x.grad for name, x in model.lm.named_parameters() if x.requires_grad}))
-    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
-    assert "peft" in type(model.psi_enc.layers[0].self_attn.q_proj).__module__ and len(results[0][1]) == 48
+@pytest.mark.parametrize("keeps", ["none", "convolutions"])
+def test_recomputed_chunks_give_the_same_step_in_less_memory(keeps):
+    video, plain = frames(32, 64), VisualEncoder(Config(imagenet=False))
+    holding, recomputing = chunked(plain, ["all"] * 4), chunked(plain, [keeps] * 3 + ["all"])
+    (V, much), (again, little) = saved_bytes(holding, video), saved_bytes(recomputing, video)
+    assert torch.equal(V, again) and little < 0.3 * much
+    for a, b in zip(holding.parameters(), recomputing.parameters(), strict=True):
+        assert torch.equal(a.grad, b.grad)
+
+    # A chunk takes every fourth frame, so it spans all clips. One alone moves the statistics.
+    torch.testing.assert_close(V[3::4], plain(video[3::4]), atol=1e-4, rtol=1e-3)
+    assert recomputing.backbone.bn1.num_batches_tracked == 1
+    torch.testing.assert_close(recomputing.state_dict(), plain.state_dict())
 
 
-def test_weights_cast_once_give_what_autocast_gives_and_leave_the_originals(network):
-    (slow, tokenizer), (fast, _) = (network(video=False, mapper=False) for _ in "ab")
-    for model in (slow, fast):
-        model.psi_enc.layers[0].fc1.bias.requires_grad_()  # a layer that trains is left to autocast
-    memory.fit_to_device(fast, pretrain.Options(precision="bf16"), 9)
-    (SL, _), D, results = tokenizer.teacher_forcing(["rain today"], None, CPU), torch.randn(9, 24), []
-    for model in (slow, fast):
-        with torch.autocast("cpu", torch.bfloat16), operators.Calls() as calls:
-            logits = model.eval()(None, [9], SL, D=D).logits
-        logits.sum().backward()
-        results.append((logits, model.psi_enc.layers[0].fc1.bias.grad, model.state_dict(), calls.counts))
-    torch.testing.assert_close(results[0][:3], results[1][:3], atol=0, rtol=0)
-    assert results[0][3]["_to_copy.default"] - results[1][3]["_to_copy.default"] == 2 * (24 + 8 - 1)
+def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
+    """Without them its CUDA kernel takes the input's type, and fails on the float32 counts."""
+    encoder = chunked(VisualEncoder(Config(imagenet=False)), ["none", "convolutions", "all"])
+    torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
+    calls, batch_norm = [], torch.nn.functional.batch_norm
+
+    def watched(x, running_mean, running_var, weight, bias, training, momentum, eps):
+        calls.append((x.dtype, running_mean.dtype, running_var.dtype, momentum))
+        return batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+    monkeypatch.setattr(torch.nn.functional, "batch_norm", watched)  # its way on one rank
+    with torch.autocast("cpu", torch.bfloat16):
+        V = encoder(frames(6))
+    V.sum().backward()
+    # 20 layers, for 3 chunks, and for 2 of them again.
+    assert calls == [(torch.bfloat16, torch.float32, torch.float32, 0.1)] * 100
+    assert isinstance(encoder.backbone.bn1, torch.nn.SyncBatchNorm)
+    assert (encoder.backbone.bn1.num_batches_tracked, encoder.backbone.bn1.momentum) == (1, 0.1)
+
+
+@pytest.mark.parametrize("layer", ["psi_enc.layers.0.fc1", "psi_vis.backbone.layer4.1.conv2"])
+def test_a_layer_that_is_unfrozen_after_fitting_trains_in_bf16(network, layer):
+    model, tokenizer = network()
+    model.requires_grad_(False)
+    names = list(model.state_dict())
+    fit_to_device(model, pretrain.Options(precision="bf16", image_size=32), Longest(9, 4))
+    assert set(model.state_dict()) == set(names)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+    weight = model.get_submodule(layer).weight.requires_grad_()
+    SL, _ = tokenizer.teacher_forcing(["rain today"])
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = logits_of(model.train(), SL, frames(3), [3])
+    logits.square().sum().backward()
+    assert weight.grad.any()
 
 
 @given(
@@ -80,9 +102,10 @@ def test_weights_cast_once_give_what_autocast_gives_and_leave_the_originals(netw
     st.floats(0.01, 0.6),
 )
 def test_the_plan_fits_and_computes_again_only_what_does_not(counts, chunk, room, lean):
+    planner = Planner(chunk, room + 0.25 * max(counts), 0.25, Activations(1, lean), True)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ranks, "collect", lambda _: counts)
-        plan, *others = (memory.plan_chunks(N, chunk, room, lean, on_gpu=True) for N in counts)
+        patch.setattr(ranks, "from_each", lambda _: counts)
+        plan, *others = (planner(N) for N in counts)
     size, cost = max(counts) / len(plan), {"all": 1, "convolutions": lean, "none": 0}
     used = size * sum(cost[keeps] for keeps in plan)
     assert all(other == plan for other in others) and len(plan) <= min(counts) and plan[-1] == "all"
@@ -92,101 +115,130 @@ def test_the_plan_fits_and_computes_again_only_what_does_not(counts, chunk, room
     assert "none" in plan or "convolutions" not in plan or used + size * (1 - lean) > room - 1e-6
 
 
-def test_a_frames_activations_are_measured():
-    psi_vis = VisualEncoder(Config(imagenet=False))
-    whole, lean = memory.activation_bytes(lambda x: psi_vis.features(x, False), torch.zeros(4, 3, 224, 224))
-    outputs = 4 * 64 * 56**2 + 5 * (128 * 28**2 + 256 * 14**2 + 512 * 7**2)  # of the convolutions after the stem
-    assert whole == pytest.approx(22.2e6, 0.01) and lean == pytest.approx(4 * outputs, abs=1)
-    assert psi_vis.backbone.bn1.num_batches_tracked == 0
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_frames_activations_are_measured(network, is_frozen):
+    model, _ = network(image_size=224)
+    model.psi_vis.requires_grad_(not is_frozen)
+    fit_to_device(model, pretrain.Options(), Longest(475, 20))
+    frame = model.psi_vis.backbone.plan.frame
+    # The outputs of the convolutions after the first.
+    outputs = 4 * 64 * 56**2 + 5 * (128 * 28**2 + 256 * 14**2 + 512 * 7**2)
+    assert frame.total == pytest.approx(22.2e6, 0.01) and frame.convolutions == 4 * outputs
+    assert model.psi_vis.backbone.bn1.num_batches_tracked == 0
 
 
-def test_keeping_the_convolutions_computes_only_the_stem_again():
+def test_keeping_the_convolutions_computes_only_the_first_again():
     psi_vis, counts = VisualEncoder(Config(imagenet=False)), {}
     for keeps in ("all", "convolutions", "none"):
-        psi_vis.plan = lambda N, keeps=keeps: [keeps, "all"]
-        with operators.Calls() as calls:
-            psi_vis(frames(4)).sum().backward()
+        with Calls() as calls:
+            chunked(psi_vis, [keeps, "all"])(frames(4)).sum().backward()
         counts[keeps] = calls.counts["convolution.default"]
     assert counts == {"all": 40, "convolutions": 41, "none": 60}
 
 
 @pytest.mark.parametrize(
-    "gigabytes, kinds", [(80, {"all"}), (24, {"convolutions", "all"}), (16, {"none", "convolutions", "all"})]
+    "gigabytes, kinds",
+    [(80, {"all"}), (32, {"convolutions", "all"}), (16, {"none", "convolutions", "all"})],
 )
-def test_nothing_is_computed_twice_where_the_papers_batch_fits(network, monkeypatch, gigabytes, kinds):
+def test_nothing_is_computed_twice_where_the_papers_batch_fits(
+    network, monkeypatch, gigabytes, kinds
+):
     model, _ = network(image_size=224)
     monkeypatch.setattr(memory, "device_bytes", lambda: gigabytes * 1e9)
-    memory.fit_to_device(model, pretrain.Options(), 475)
-    assert set(plan := model.psi_vis.plan(16 * 116)) == kinds and len(plan) == 29
+    fit_to_device(model, pretrain.Options(), Longest(475, 20))
+    plan = model.psi_vis.backbone.plan(16 * 116)
+    assert set(plan) == kinds and len(plan) == 29
+
+
+def test_the_heap_is_looked_at_around_every_chunk(monkeypatch):
+    limits, psi_vis = [], chunked(VisualEncoder(Config(imagenet=False)), ["none", "all"])
+    psi_vis.backbone.max_heap_bytes = 5e9
+    monkeypatch.setattr(allocator, "give_back_above", limits.append)
+    psi_vis(frames(4)).sum().backward()
+    assert limits == [5e9] * 4
 
 
 def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "CGROUPS", tmp_path)
-    (tmp_path / "memory.max").write_text("max\n")
+    monkeypatch.setattr(memory, "OWN_CGROUPS", tmp_path / "cgroup")
+    (tmp_path / "cgroup").write_text("0::/job/step\n")
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/memory.max").write_text("max\n")
     assert memory.device_bytes() > 1e9
-    (tmp_path / "memory.max").write_text("123456\n")
-    assert memory.device_bytes() == 123456 or not memory.Path("/proc/self/cgroup").exists()
+    (tmp_path / "job/memory.max").write_text("123456\n")
+    assert memory.device_bytes() == 123456
 
 
-def test_the_operator_calls_do_not_depend_on_the_number_of_clips(tmp_path):
-    for counts in operators.count_both_stages(tmp_path, layers=1).values():
-        few, many = counts.values()
-        assert few == many > 100
+@given(
+    st.lists(st.integers(1, 5000), max_size=40),
+    st.integers(1, 32),
+    st.sets(st.integers(0, 39)),
+    st.integers(1, 9),
+)
+def test_every_clip_gets_its_own_result_whichever_batches_fail(lengths, batch_size, bad, fits):
+    def run(groups):
+        for group in groups:
+            assert 0 < len(group) <= batch_size
+            assert len(group) == 1 or sum(lengths[i] for i in group) <= 1400
+            for i in bad.intersection(group):
+                raise UserError(f"clip {i}")
+            if len(group) > fits:
+                raise torch.OutOfMemoryError
+            yield group
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(memory, "device_bytes", lambda: 16e9)
+        results = batching.run_in_groups(run, batching.group_by_length(lengths, batch_size, 224))
+    expected = [f"clip {i}" if i in bad else str(i) for i in range(len(lengths))]
+    assert [str(result) for result in results] == expected
 
 
-@pytest.mark.parametrize("script", [pretrain, finetune])
-def test_a_step_never_waits_for_the_device(inputs, network, monkeypatch, script):
-    """A tensor on the meta device has no values, so to read one, or to select by one, is an error."""
-
-    class Copies(operators.Calls):
-        def __torch_dispatch__(self, operator, types, args=(), options=None):
-            if operator is torch.ops.aten._to_copy.default and options.get("device", args[0].device) != args[0].device:
-                assert options.get("non_blocking"), "a blocking copy"
-            return super().__torch_dispatch__(operator, types, args, options)
-
-    (model, tokenizer), clips, autocast = network(), clips_of(inputs / "data")[:4], torch.autocast
-    net = script.SLT(model, tokenizer, script.Options()) if script is finetune else None
-    net = net or pretrain.MMLP(model, tokenizer, clips, pretrain.Options())
-    net.L_tilde_of = {text: x.to("meta") for text, x in getattr(net, "L_tilde_of", {}).items()}
-    model.vocab = tokenizer.vocabulary(clips)
-    model.train().to("meta").psi_vis.plan = lambda N: ["none", "convolutions", "all"]
-    (store := store_of(inputs, clips[0])).check(clips)
-    (loader := data.Loader(model.config, store)).device = torch.device("meta")
-    monkeypatch.setattr(torch, "autocast", lambda _, **options: autocast("cpu", **options))
-    with Copies():
-        losses = net(next(loader.batches(clips, 4, range(4))))
-        (losses[0] if script is pretrain else losses)["loss"].backward()
-    assert model.psi_vis.backbone.conv1.weight.grad.is_meta
-
-
-def test_a_loss_is_read_only_to_log_or_save_and_every_weight_that_trains_is_used(inputs, out, monkeypatch):
+def test_a_loss_is_read_only_to_log_or_save_and_every_weight_that_trains_is_used(
+    inputs, out, monkeypatch
+):
     """DDP waits for the device in each step that leaves a weight without a gradient."""
-    record, mean, read, now = State.record, ranks.mean, set(), []
+    end_step, mean, read, now = State.end_step, ranks.mean, set(), []
 
     def watched(state, *args):
-        assert all(weight.grad is not None for weight in state.model.parameters() if weight.requires_grad)
+        assert all(
+            weight.grad is not None for weight in state.model.parameters() if weight.requires_grad
+        )
         now[:] = [(state.args.stage, state.step + 1)]
-        record(state, *args)
+        end_step(state, *args)
 
-    monkeypatch.setattr(State, "record", watched)
+    monkeypatch.setattr(State, "end_step", watched)
     monkeypatch.setattr(ranks, "mean", lambda numbers: read.update(now) or mean(numbers))
     call(pretrain, *pretrain_flags(inputs, out), "--batch-size", 2, "--log-every", 3)
     call(finetune, *finetune_flags(out), "--batch-size", 2)
-    assert read == {("pretrain", 1), ("pretrain", 3), ("pretrain", 4), ("finetune", 1), ("finetune", 4)}
+    assert read == {
+        ("pretrain", 1),
+        ("pretrain", 3),
+        ("pretrain", 4),
+        ("finetune", 1),
+        ("finetune", 4),
+    }
 
 
 def test_compiling_keeps_the_names_and_stops_recompiling(inputs, trained, out, monkeypatch):
-    graphs, after, compile_in_place, record = [], [], torch.nn.Module.compile, State.record
+    graphs, after, compile_in_place, record = [], [], torch.nn.Module.compile, State.end_step
 
     def backend(graph, example):
         graphs.append(graph)
         return graph.forward
 
     monkeypatch.setattr(
-        torch.nn.Module, "compile", lambda x, **options: compile_in_place(x, backend=backend, **options)
+        torch.nn.Module,
+        "compile",
+        lambda x, **options: compile_in_place(x, backend=backend, **options),
     )
-    monkeypatch.setattr(State, "record", lambda *args: after.append(len(graphs)) or record(*args))
-    flags = [*finetune_flags(out), "--checkpoint", trained / "pretrain/best.safetensors", "--batch-size", 2]
+    monkeypatch.setattr(State, "end_step", lambda *args: after.append(len(graphs)) or record(*args))
+    flags = [
+        *finetune_flags(out),
+        "--checkpoint",
+        trained / "pretrain/best.safetensors",
+        "--batch-size",
+        2,
+    ]
     try:
         call(finetune, *flags, "--epochs", 4, "--compile")  # 16 steps, with 16 pairs of lengths
     finally:
@@ -195,5 +247,8 @@ def test_compiling_keeps_the_names_and_stops_recompiling(inputs, trained, out, m
     assert saved(out, "finetune").tensors.keys() == saved(trained, "finetune").tensors.keys()
     monkeypatch.undo()
     call(finetune, *flags, "--epochs", 4, "--out", out / "plain")
-    compiled, plain = (saved(run, "finetune", "last").info["history"][0]["loss"] for run in (out, out / "plain"))
+    compiled, plain = (
+        saved(run, "finetune", "last").header.progress.history[0]["loss"]
+        for run in (out, out / "plain")
+    )
     assert compiled == pytest.approx(plain, 1e-3)

@@ -1,10 +1,12 @@
 import csv
 import io
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.cli import UserError
-from support.tables import read_table
+
+from support.errors import UserError
+from support.reading.tables import Wanted, read_table
 
 ROWS = [["a.mp4", "NA"], ["b.mp4", "007"], ["c.mp4", 'so, "yes"; or | no'], ["d.mp4", "你好"]]
 
@@ -16,8 +18,8 @@ def read(tmp_path_factory):
     def read(content):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return [
-            (row["where"], [row["video"], row["text"]])
-            for row in read_table(path, [{"video": "video", "text": "text"}])
+            (row.where, [row.cells["video"], row.cells["text"]])
+            for row in read_table(path, Wanted([{"video": "video", "text": "text"}]))
         ]
 
     return read
@@ -31,16 +33,25 @@ def read(tmp_path_factory):
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     empty=st.sampled_from([[], [[]], [["", "", ""]]]),
     order=st.permutations(range(3)),
-    text=st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(str.strip),
+    text=st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), min_size=1).filter(
+        str.strip
+    ),
 )
-def test_tables_as_people_save_them(read, separator, start, ending, header, quoting, empty, order, text):
+def test_tables_as_people_save_them(
+    read, separator, start, ending, header, quoting, empty, order, text
+):
     rows, content = [*ROWS, ["e.mp4", text]], io.StringIO()
     writer = csv.writer(
-        content, delimiter=separator, lineterminator=ending, quoting=csv.QUOTE_ALL if "\n" in text else quoting
+        content,
+        delimiter=separator,
+        lineterminator=ending,
+        quoting=csv.QUOTE_ALL if "\n" in text else quoting,
     )
     for row in [[*header, "signer"], *([*row, "x"] for row in rows)]:
         writer.writerows([[row[i] for i in order], *empty])
-    assert [cells for _, cells in read(start + content.getvalue())] == [[a, b.strip()] for a, b in rows]
+    assert [cells for _, cells in read(start + content.getvalue())] == [
+        [a, b.strip()] for a, b in rows
+    ]
 
 
 def test_rows_are_numbered_as_in_the_file(read):
@@ -59,8 +70,14 @@ def test_rows_are_numbered_as_in_the_file(read):
         ("", "columns video and text"),
         ("video,text,Text\na,b,c\n", "two columns called text"),
         ("video,text\na,well, yes\n", "row 2 has more cells"),
-        ("video,text,signer\na,Hello, how are you?\nb,Fine.\n", "may have cut the sentence in train.csv row 2"),
-        ("video,text,signer\na,Fine.\nb,Hello, how are you?\n", "may have cut the sentence in train.csv row 3"),
+        (
+            "video,text,signer\na,Hello, how are you?\nb,Fine.\n",
+            "may have cut the sentence in train.csv row 2",
+        ),
+        (
+            "video,text,signer\na,Fine.\nb,Hello, how are you?\n",
+            "may have cut the sentence in train.csv row 3",
+        ),
         ("video\ttext\na\tA sentence that\nwas wrapped.\n", "row 3 has fewer cells"),
         ('video,text\na,"open\nb,fine\n', "row 2: a quote"),
         ('video,text\na,fine\nb,"Hi" she said\n', "row 3: a quote"),
@@ -71,6 +88,8 @@ def test_what_is_ambiguous_is_refused(read, content, cause):
         read(content)
 
 
-@pytest.mark.parametrize("content", ["video,text,note\na,b\nc,d\n", "video\ttext\tnote\na\tb\tx\nc\td\n"])
+@pytest.mark.parametrize(
+    "content", ["video,text,note\na,b\nc,d\n", "video\ttext\tnote\na\tb\tx\nc\td\n"]
+)
 def test_short_rows_that_can_cut_no_sentence_are_read(read, content):
     assert [cells for _, cells in read(content)] == [["a", "b"], ["c", "d"]]

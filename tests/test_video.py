@@ -1,18 +1,22 @@
 import shutil
 import struct
+
 import av
 import numpy as np
 import pytest
 import torch
-from helpers import open_clips
+from helpers import batches, open_clips
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+
 import data
 from benchmarks import baseline, synthetic
 from model import Config
-from support import video
-from support.cli import UserError
+from support.errors import UserError
+from support.reading.clips import read_frames
+from support.reading.shapes import Shape
+from support.speed import cache
 
 BASE = synthetic.picture(np.random.default_rng(0), 48, 64)
 FRAMES = [np.roll(BASE, 3 * t, 1) for t in range(20)]
@@ -27,7 +31,7 @@ FORMATS = [
 
 
 def read(path):
-    return np.array(list(video.read_frames(open_clips([path])[0])))
+    return np.array(list(read_frames(open_clips([path])[0])))
 
 
 def distance(a, b):
@@ -37,7 +41,9 @@ def distance(a, b):
 @pytest.mark.parametrize("name, codec, options", FORMATS)
 def test_a_video_is_read_whole_or_not_at_all(tmp_path, name, codec, options):
     synthetic.write_video(path := tmp_path / name, FRAMES, codec, **options)
-    assert [np.argmin([distance(frame, other) for other in FRAMES]) for frame in read(path)] == list(range(20))
+    assert [
+        np.argmin([distance(frame, other) for other in FRAMES]) for frame in read(path)
+    ] == list(range(20))
     whole = path.read_bytes()
     for share in (0, 0.02, 0.3, 0.6, 0.9):
         path.write_bytes(whole[: int(share * len(whole))])
@@ -87,7 +93,9 @@ def test_folders_as_people_keep_them(tmp_path):
         Image.fromarray(BASE).convert(mode).save(tmp_path / name)
     for name in (".DS_Store", "Thumbs.db", "notes.txt"):
         (tmp_path / name).write_text("stray")
-    assert np.array_equal(read(tmp_path), [BASE, BASE, BASE, Image.fromarray(BASE).convert("L").convert("RGB")])
+    assert np.array_equal(
+        read(tmp_path), [BASE, BASE, BASE, Image.fromarray(BASE).convert("L").convert("RGB")]
+    )
     shutil.copy(tmp_path / "1.png", tmp_path / "1 copy.png")
     with pytest.raises(UserError, match="more than one series"):
         read(tmp_path)
@@ -114,25 +122,35 @@ def test_a_damaged_frame_is_named(tmp_path, kind, share, workers):
     file = tmp_path / f"clip/images0002.{kind}"
     file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
     with pytest.raises(UserError, match=r"^\S+images0002.* cannot be read"):
-        list(data.Loader(Config(image_size=32), workers=workers).batches(open_clips([file.parent] * 2), 2))
+        list(batches(open_clips([file.parent] * 2), 2, Config(image_size=32), workers))
 
 
 @pytest.mark.parametrize("shape", [(260, 210), (512, 512), (720, 1280)])
 def test_evaluation_frames_equal_pillows(tmp_path, shape):
     synthetic.write_clip(tmp_path / "clip", 2, *shape, "png", 0)
     [clip] = open_clips([tmp_path / "clip"])
-    ours = baseline.NORMALISE.transforms[1](next(data.Loader(Config(image_size=224)).batches([clip], 1)).frames / 255)
-    assert (ours - baseline.load_clip(clip, 224, None)).abs().max() < 2.1 / 255 / 0.224  # two grey levels
+    ours = baseline.NORMALISE.transforms[1](next(batches([clip], 1, Config())).frames / 255)
+    assert (
+        ours - baseline.load_clip(clip, 224, None)
+    ).abs().max() < 2.1 / 255 / 0.224  # two grey levels
 
 
-@given(st.floats(-30, 30), st.tuples(*[st.integers(-10, 10)] * 2), st.tuples(*[st.integers(0, 32)] * 2))
+@given(
+    st.floats(-30, 30), st.tuples(*[st.integers(-10, 10)] * 2), st.tuples(*[st.integers(0, 32)] * 2)
+)
 def test_one_warp_equals_pillows_four_steps(angle, shift, corner):
     frame = synthetic.picture(np.random.default_rng(1), 260, 210)
-    image = Image.fromarray(frame).rotate(angle, Image.Resampling.BILINEAR, translate=shift).resize((256, 256))
+    image = (
+        Image.fromarray(frame)
+        .rotate(angle, Image.Resampling.BILINEAR, translate=shift)
+        .resize((256, 256))
+    )
     expected = image.crop((*corner, corner[0] + 224, corner[1] + 224))
-    theta = data.affine((260, 210), angle, np.array(shift), np.array(corner), 256, 224)
-    ours = data.warp(data.resize(frame, Config())[None], theta[None], 224)
-    assert np.percentile(np.abs(ours[0].permute(1, 2, 0).numpy() - np.array(expected, float)), 90) <= 1  # edges aside
+    theta = data.affine_matrix(Shape(260, 210), angle, np.array(shift), np.array(corner), 224)
+    ours = data.warp(data.resize(frame, Config())[None], theta, 224)
+    assert (
+        np.percentile(np.abs(ours[0].permute(1, 2, 0).numpy() - np.array(expected, float)), 90) <= 1
+    )  # edges aside
 
 
 def test_augmentation_is_drawn_once_a_clip_and_depends_only_on_its_seed(tmp_path):
@@ -140,8 +158,8 @@ def test_augmentation_is_drawn_once_a_clip_and_depends_only_on_its_seed(tmp_path
         Image.fromarray(BASE).save(tmp_path / f"{t}.png")
     clips = open_clips([tmp_path] * 6)
     [a], b = (
-        data.Loader(Config(image_size=32)).batches(clips, 6, range(6)),
-        list(data.Loader(Config(image_size=32), workers=2).batches(clips, 2, range(6))),
+        batches(clips, 6, Config(image_size=32), seed=0),
+        list(batches(clips, 2, Config(image_size=32), workers=2, seed=0)),
     )
     assert torch.equal(a.frames, torch.cat([batch.frames for batch in b]))
     assert torch.equal(a.frames[0::3], a.frames[2::3]) and len(a.frames.unique(dim=0)) == 6
@@ -149,25 +167,26 @@ def test_augmentation_is_drawn_once_a_clip_and_depends_only_on_its_seed(tmp_path
 
 @given(st.integers(1, 5000))
 def test_thinning_is_even(T):
-    kept = data.thin(T)
+    kept = data.thin_evenly(list(range(T)))
     assert len(set(kept)) == min(T, 500) and (kept[0], kept[-1]) == (0, T - 1)
     assert T == 1 or np.ptp(np.diff(kept)) <= 1
 
 
-def test_training_thins_descriptions_with_their_frames_and_translation_does_not(tmp_path, monkeypatch):
+def test_training_thins_descriptions_with_their_frames_and_translation_does_not(
+    tmp_path, monkeypatch
+):
     class Numbered:
         def features(self, clip):
             return np.arange(clip.frames, dtype=np.float32)[:, None]
 
-    monkeypatch.setattr(data.language, "MAX_FRAMES", 5)
+    monkeypatch.setattr(data, "MAX_FRAMES", 5)
     for t in range(21):
         Image.new("L", (8, 8), t).save(tmp_path / f"{t}.png")
-    loader, clips = data.Loader(Config(image_size=32), Numbered()), open_clips([tmp_path])
-    [batch] = loader.batches(clips, 1)
-    assert batch.frames[:, 0, 0, 0].tolist() == batch.streams["D"].flatten().tolist() == [0, 5, 10, 15, 20]
-    frames, D = zip(*((x["frames"], x["D"]) for _, x, _ in loader.load(loader.read, clips)), strict=True)
-    assert max(map(len, frames)) <= 8
-    assert torch.cat(frames)[:, 0, 0, 0].tolist() == torch.cat(D).flatten().tolist() == list(range(21))
+    for thin, expected in {True: [0, 5, 10, 15, 20], False: list(range(21))}.items():
+        [batch] = batches(
+            open_clips([tmp_path]), 1, Config(image_size=32), descriptions=Numbered(), thin=thin
+        )
+        assert batch.frames[:, 0, 0, 0].tolist() == batch.D.flatten().tolist() == expected
 
 
 def test_an_unclear_order_is_refused(tmp_path):
@@ -184,20 +203,28 @@ def test_full_shared_memory_is_an_error_and_drops_no_clip(tmp_path, monkeypatch)
     Image.fromarray(BASE).save(tmp_path / "1.png")
     monkeypatch.setattr(torch.Tensor, "share_memory_", full)
     with pytest.raises(UserError, match="shared memory is full"):
-        list(data.Loader(Config(image_size=32), workers=2).batches(open_clips([tmp_path] * 2), 2))
-    assert list(data.Loader(Config(image_size=32), workers=0).batches(open_clips([tmp_path] * 2), 2))  # as it advises
+        list(batches(open_clips([tmp_path] * 2), 2, Config(image_size=32), workers=2))
+    assert list(
+        batches(open_clips([tmp_path] * 2), 2, Config(image_size=32), workers=0)
+    )  # as it advises
 
 
 def test_the_cache_is_bounded_and_changes_no_batch(tmp_path, monkeypatch):
-    monkeypatch.setattr(data, "CACHE_BYTES", 1.5 * 2 * 3 * 37 * 37)  # one and a half clips
+    monkeypatch.setattr(cache, "CACHE_BYTES", 2.5 * 2 * 3 * 37 * 37)  # two and a half clips
     for n in range(4):
         synthetic.write_clip(tmp_path / str(n), 2, 16, 16, "png", n)
-    loader, clips = data.Loader(Config(image_size=32)), open_clips(sorted(tmp_path.iterdir()))
-    [first], [second] = (loader.batches(clips, 4, range(4)) for _ in range(2))
-    assert torch.equal(first.frames, second.frames) and len(loader.cache) == 2
+    dataset = data.ClipDataset(
+        open_clips(sorted(tmp_path.iterdir())), Config(image_size=32), seed=0
+    )
+    [first] = data.load_batches(dataset, [range(4)])
+    dataset[0].frames.zero_()  # as a fork's augmentation may
+    [second] = data.load_batches(dataset, [range(4)])
+    assert torch.equal(first.frames, second.frames) and len(dataset.load_frames.kept) == 2
 
 
 def test_a_title_that_is_not_utf8_and_a_name_like_a_pattern(tmp_path):
     synthetic.write_video(tmp_path / "a.mkv", FRAMES)
-    (path := tmp_path / "http:%d.mkv").write_bytes((tmp_path / "a.mkv").read_bytes().replace(b"Lavf", b"s\xfc\xdf!"))
+    (path := tmp_path / "http:%d.mkv").write_bytes(
+        (tmp_path / "a.mkv").read_bytes().replace(b"Lavf", b"s\xfc\xdf!")
+    )
     assert len(read(path)) == 20

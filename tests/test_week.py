@@ -1,4 +1,4 @@
-"""What happens between commands: data is corrected, a stage is rerun, a file is deleted, a job is requeued."""
+"""Between commands, data is corrected, a stage is rerun, a file is deleted, a job is requeued."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import shutil
 import signal
 import sqlite3
 import time
+
 import numpy as np
 import pytest
 import torch
@@ -26,22 +27,30 @@ from helpers import (
 from jobs import Job, launch
 from PIL import Image
 from test_resume import interrupt
+
 import describe
 import evaluate
 import finetune
-import model
 import pretrain
 import translate
 from benchmarks import synthetic
-from support import files, video
-from support.datasets import DataOptions, Dataset
+from support import files
 from support.files import read_log
+from support.options import DataOptions
+from support.reading import clips
+from support.reading.corpus import Corpus
+from support.runs.diagnostics import DevScores
+from support.speed.chunks import InChunks
 
 SMALL = ["--no-mapper", "--no-video"]  # no ResNet, where a test is about the files alone
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+    return {
+        path.relative_to(folder): path.read_bytes()
+        for path in folder.rglob("[!.]*")
+        if path.is_file()
+    }
 
 
 def stopped(script, flags, step):
@@ -76,18 +85,25 @@ def test_one_week(inputs, tmp_path, capsys):
     assert "describe.py" in refusal(pretrain, *pretrain_flags(home, out))
     call(describe, *describing(out))
     table.write_text(table.read_text().replace("rain snow", "snow snow"))
-    Image.fromarray(synthetic.picture(np.random.default_rng(99), 40, 36)).save(home / "data/train6/images0003.png")
+    Image.fromarray(synthetic.picture(np.random.default_rng(99), 40, 36)).save(
+        home / "data/train6/images0003.png"
+    )
     assert "train6 has changed" in refusal(pretrain, *pretrain_flags(home, out))
     call(describe, *describing(out))
     assert "with 1 new descriptions" in capsys.readouterr().err
     call(describe, *describing(tmp_path / "fresh"))
-    assert all(texts_of(out, clip) == texts_of(tmp_path / "fresh", clip) for clip in clips_of(home / "data"))
+    assert all(
+        texts_of(out, clip) == texts_of(tmp_path / "fresh", clip)
+        for clip in clips_of(home / "data")
+    )
 
     first = [*pretrain_flags(home, out), "--epochs", 2]
     stopped(pretrain, first, step=3)
     assert "at step 3 of 4" in launch("pretrain.py", *first, ranks=2).stderr
     call(pretrain, *first, "--out", tmp_path / "fresh")
-    assert read_log(out / "pretrain")[0]["loss"] == pytest.approx(read_log(tmp_path / "fresh/pretrain")[0]["loss"])
+    assert read_log(out / "pretrain")[0]["loss"] == pytest.approx(
+        read_log(tmp_path / "fresh/pretrain")[0]["loss"]
+    )
     assert [row["step"] for row in read_log(out / "pretrain")] == [2, 4]
     stopped(finetune, [*finetune_flags(out), "--epochs", 2], step=3)
     shutil.copytree(out, tmp_path / "undisturbed")
@@ -95,7 +111,9 @@ def test_one_week(inputs, tmp_path, capsys):
 
     assert "rename that folder" in refusal(pretrain, *first, "--seed", 1)
     (out / "pretrain").rename(out / "pretrain-monday")
-    launch("pretrain.py", *first, ranks=2)  # the same settings, on two ranks throughout, so other weights
+    launch(
+        "pretrain.py", *first, ranks=2
+    )  # the same settings, on two ranks throughout, so other weights
     earlier = contents(out / "pretrain-monday")
 
     home = home.rename(tmp_path / "elsewhere")
@@ -104,55 +122,84 @@ def test_one_week(inputs, tmp_path, capsys):
     assert "with 0 new descriptions and 0 new features" in capsys.readouterr().err
     assert "stage 1's weights" in (message := refusal(finetune, *second))
     call(finetune, *second, *advised(message, "--checkpoint"))
-    assert not differing(*(saved(run, "finetune", "last").tensors for run in (out, tmp_path / "undisturbed")))
+    assert not differing(
+        *(saved(run, "finetune", "last").tensors for run in (out, tmp_path / "undisturbed"))
+    )
 
     results = []
-    for flags in ([], ["--beams", 1], ["--period", "--checkpoint", out / "finetune/last.safetensors"]):
+    for flags in (
+        [],
+        ["--beams", 1],
+        ["--period", "--checkpoint", out / "finetune/last.safetensors"],
+    ):
         for run in (out, tmp_path / "fresh"):
             call(
-                evaluate, "--checkpoint", out / "finetune/best.safetensors", *flags, "--out", run, "--max-new-tokens", 8
+                evaluate,
+                "--checkpoint",
+                out / "finetune/best.safetensors",
+                *flags,
+                "--out",
+                run,
+                "--max-new-tokens",
+                8,
             )
         results.append((out / "eval/test.json").read_bytes())
         assert results[-1] == (tmp_path / "fresh/eval/test.json").read_bytes()
         shutil.rmtree(tmp_path / "fresh")
     assert sorted(path.read_bytes() for path in out.glob("eval/*.json")) == sorted(set(results))
-    assert "Stage 1:" not in (out / "eval/test.html").read_text("utf-8")  # the folder's stage 1 is another by now
+    assert "Stage 1:" not in (out / "eval/test.html").read_text(
+        "utf-8"
+    )  # the folder's stage 1 is another by now
     assert len(list(out.glob("eval/test*"))) == 12 and contents(out / "pretrain-monday") == earlier
 
 
-def test_stage_2_resumes_when_its_stage_1_has_trained_on_and_refuses_another(inputs, out, monkeypatch):
+def test_stage_2_resumes_when_its_stage_1_has_trained_on_and_refuses_another(
+    inputs, out, monkeypatch
+):
     losses = iter([2.0, 1.0, 1.0])
-    monkeypatch.setattr(pretrain, "dev_scores", lambda *_: ({"dev_loss": next(losses)}, {}))
+    monkeypatch.setattr(
+        pretrain, "validate", lambda *_: DevScores({"dev_loss": next(losses)}, None)
+    )
     first = [*pretrain_flags(inputs, out), *SMALL, "--epochs", 2]
     second = [*finetune_flags(out), "--checkpoint", out / "pretrain/best.safetensors"]
     stopped(pretrain, first, step=3)
-    assert advised(refusal(finetune, *finetune_flags(out)), "--checkpoint") == list(map(str, second[-2:]))
+    assert advised(refusal(finetune, *finetune_flags(out)), "--checkpoint") == list(
+        map(str, second[-2:])
+    )
     stopped(finetune, second, step=1)
     call(pretrain, *first)
-    assert saved(out, "pretrain").info["epoch"] == 2
+    assert saved(out, "pretrain").header.epoch == 2
 
     (out / "pretrain").rename(out / "own")
     with monkeypatch.context() as patch:  # the same settings, and other weights
         patch.setattr(pretrain, "cosine", lambda *_: 0.1)
-        patch.setattr(pretrain, "dev_scores", lambda *_: ({"dev_loss": 1.0}, {}))
+        patch.setattr(pretrain, "validate", lambda *_: DevScores({"dev_loss": 1.0}, None))
         call(pretrain, *first)
     before = contents(out / "finetune")
-    assert "stage 1's weights" in refusal(finetune, *second) and contents(out / "finetune") == before
+    assert (
+        "stage 1's weights" in refusal(finetune, *second) and contents(out / "finetune") == before
+    )
     call(finetune, *second, "--checkpoint", out / "own/best.safetensors")
     assert read_log(out / "finetune")[0]["step"] == 2
 
 
 @pytest.mark.parametrize("frame", range(1, 6))
-def test_a_change_of_one_bit_is_noticed_even_with_the_same_size_and_date(tmp_path, monkeypatch, frame):
+def test_a_change_of_one_bit_is_noticed_even_with_the_same_size_and_date(
+    tmp_path, monkeypatch, frame
+):
     synthetic.write_dataset(tmp_path, {"train": [5]}, (40, 36), "bmp")
     monkeypatch.setattr(time, "time_ns", lambda: 2**62)  # so the files are old enough for the cache
 
     def stamp():
-        return Dataset(DataOptions(data=str(tmp_path), out=str(tmp_path / "run"))).clips("train")[0].stamp
+        return (
+            Corpus(DataOptions(data=str(tmp_path), out=str(tmp_path / "run")))
+            .clips(["train"])[0]
+            .stamp
+        )
 
     before, file = stamp(), tmp_path / f"train0/images000{frame}.bmp"
     with monkeypatch.context() as patch:
-        patch.delattr(video.hashlib, "file_digest")  # untouched files are not read again
+        patch.delattr(clips.hashlib, "file_digest")  # untouched files are not read again
         assert stamp() == before
     time.sleep(0.02)
     stat = file.stat()
@@ -179,7 +226,11 @@ def test_a_renamed_clip_needs_no_describing(inputs, out):
 
 
 def test_a_clips_features_are_read_by_one_statement(inputs, monkeypatch):
-    store, statements, connect = store_of(inputs, clip := clips_of(inputs / "data")[6]), [], sqlite3.connect
+    store, statements, connect = (
+        store_of(inputs, clip := clips_of(inputs / "data")[6]),
+        [],
+        sqlite3.connect,
+    )
 
     def traced(*args, **options):
         (db := connect(*args, **options)).set_trace_callback(statements.append)
@@ -190,13 +241,20 @@ def test_a_clips_features_are_read_by_one_statement(inputs, monkeypatch):
 
 
 def test_a_score_says_how_many_clips_the_model_has_seen(inputs, trained, out, capsys):
-    data, flags = shutil.copytree(inputs / "data", out / "data"), ["--out", out, "--max-new-tokens", 4]
+    data, flags = (
+        shutil.copytree(inputs / "data", out / "data"),
+        ["--out", out, "--max-new-tokens", 4],
+    )
     flags += ["--checkpoint", trained / "finetune/best.safetensors", "--data", data]
     shutil.copytree(data / "train1", data / "copy")
-    synthetic.write_table(data / "test.csv", [(name, "rain") for name in ("copy", "dev0", "dev1", "test0")])
+    synthetic.write_table(
+        data / "test.csv", [(name, "rain") for name in ("copy", "dev0", "dev1", "test0")]
+    )
     call(evaluate, *flags)
     warning = "these 4 clips (1 were in its train split and 2 were in its dev split)"
-    assert warning in capsys.readouterr().out and warning in (out / "eval/test.html").read_text("utf-8")
+    assert warning in capsys.readouterr().out and warning in (out / "eval/test.html").read_text(
+        "utf-8"
+    )
     assert json.loads((out / "eval/test.json").read_text())["seen"] == {"train": 1, "dev": 2}
     for split in ("train", "dev"):
         call(evaluate, *flags, "--split", split)
@@ -204,7 +262,14 @@ def test_a_score_says_how_many_clips_the_model_has_seen(inputs, trained, out, ca
 
 
 def test_the_same_result_is_kept_once_and_can_be_compared_with(trained, out, capsys):
-    flags = ["--out", out, "--checkpoint", trained / "finetune/best.safetensors", "--max-new-tokens", 4]
+    flags = [
+        "--out",
+        out,
+        "--checkpoint",
+        trained / "finetune/best.safetensors",
+        "--max-new-tokens",
+        4,
+    ]
     call(evaluate, *flags)
     first = contents(out / "eval")
     call(evaluate, *flags)
@@ -217,18 +282,24 @@ def test_the_same_result_is_kept_once_and_can_be_compared_with(trained, out, cap
 @pytest.mark.parametrize("losses, recovers", [([2.0, 1.0], True), ([1.0, 2.0], False)])
 def test_without_its_best_checkpoint(inputs, out, monkeypatch, losses, recovers):
     coming = iter(losses)
-    monkeypatch.setattr(pretrain, "dev_scores", lambda *_: ({"dev_loss": next(coming)}, {}))
+    monkeypatch.setattr(
+        pretrain, "validate", lambda *_: DevScores({"dev_loss": next(coming)}, None)
+    )
     call(pretrain, *(flags := [*pretrain_flags(inputs, out), *SMALL, "--epochs", 2]))
     best, folder = saved(out, "pretrain"), out / "pretrain"
     best.path.unlink()
     if recovers:
         call(pretrain, *flags)
         assert (
-            not differing(best.tensors, saved(out, "pretrain").tensors) and saved(out, "pretrain").info["score"] == -1
+            not differing(best.tensors, saved(out, "pretrain").tensors)
+            and saved(out, "pretrain").header.score == -1
         )
     else:
         before = contents(folder)
-        assert "copy last.safetensors to that name" in refusal(pretrain, *flags) and contents(folder) == before
+        assert (
+            "copy last.safetensors to that name" in refusal(pretrain, *flags)
+            and contents(folder) == before
+        )
         shutil.copy(folder / "last.safetensors", best.path)
         call(pretrain, *flags)
         call(finetune, *finetune_flags(out))
@@ -237,10 +308,14 @@ def test_without_its_best_checkpoint(inputs, out, monkeypatch, losses, recovers)
 def test_a_kill_between_the_two_checkpoints_of_an_epoch_loses_nothing(inputs, out, monkeypatch):
     flags, write = [*pretrain_flags(inputs, out), *SMALL], files.write
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(files, "write", lambda path, content: 1 / 0 if path.stem == "best" else write(path, content))
+        patch.setattr(
+            files,
+            "write",
+            lambda path, content: 1 / 0 if path.stem == "best" else write(path, content),
+        )
         call(pretrain, *flags)
     call(pretrain, *flags)
-    assert saved(out, "pretrain").info["score"] == -read_log(out / "pretrain")[0]["dev_loss"]
+    assert saved(out, "pretrain").header.score == -read_log(out / "pretrain")[0]["dev_loss"]
 
 
 @pytest.mark.parametrize("finished", [True, False])
@@ -277,30 +352,41 @@ def test_another_out_finds_the_descriptions_as_advised(inputs, out):
     call(pretrain, *flags, "--descriptions-from", out)
 
 
-def test_a_small_device_is_advised_in_training_and_needs_no_advice_in_the_dev_pass(trained, out, monkeypatch):
-    def small(owner, name, most):
+def test_a_small_device_is_advised_in_training_and_needs_no_advice_in_the_dev_pass(
+    trained, out, monkeypatch
+):
+    def small(owner, name, most, size):
         whole = getattr(owner, name)
 
         def limited(*args, **options):
-            if len(args[1]) > most:
+            if size(args[1]) > most:
                 raise torch.OutOfMemoryError("CUDA out of memory")
             return whole(*args, **options)
 
         monkeypatch.setattr(owner, name, limited)
 
     flags = [*finetune_flags(out), "--checkpoint", trained / "pretrain/best.safetensors"]
-    small(model.VisualEncoder, "features", 7)
-    small(translate.Translator, "decode", 1)
+    small(InChunks, "run", 7, len)
+    small(translate.Translator, "translate_batch", 1, lambda batch: len(batch.lengths))
     assert "smaller --chunk-frames" in refusal(finetune, *flags)
     call(finetune, *flags, "--chunk-frames", 7)
     monkeypatch.undo()
     call(evaluate, "--out", out, "--split", "dev", "--max-new-tokens", 8)
-    assert json.loads((out / "eval/dev.json").read_text())["rouge_l"] == read_log(out / "finetune")[0]["dev_rouge_l"]
+    assert (
+        json.loads((out / "eval/dev.json").read_text())["rouge_l"]
+        == read_log(out / "finetune")[0]["dev_rouge_l"]
+    )
 
 
 def test_another_encoder_keeps_the_texts_as_advised(inputs, out, capsys):
     flags = [*describe_flags(inputs, out), "--pooling", "mean"]
-    call(describe, *flags, *advised(refusal(describe, *flags), "--texts-from"), "--out", out / "other")
+    call(
+        describe,
+        *flags,
+        *advised(refusal(describe, *flags), "--texts-from"),
+        "--out",
+        out / "other",
+    )
     assert "with 0 new descriptions and 105 new features" in capsys.readouterr().err
     assert "--texts-from" not in refusal(describe, *flags, "--prompt", 1)
 

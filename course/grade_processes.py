@@ -1,0 +1,100 @@
+"""Running a student's code in processes of its own, so that a crash or a hang costs one part."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+Numbers = dict[str, Any]  # by name: each a number, or a tensor or nested list of them
+FORKS = multiprocessing.get_context("fork")
+
+
+class NoAnswer(Exception):
+    """The code raised an error, took too long, or ended its process."""
+
+
+def write_answer(work: Callable[[], Numbers], file: Path) -> None:
+    """In a child process: write the numbers that `work` returns, or the error that it raises."""
+    try:
+        numbers = {}
+        for name, value in work().items():
+            plain = value.tolist() if torch.is_tensor(value) else value
+            numbers[name] = np.array(plain, dtype=float).tolist()
+        file.write_text(json.dumps({"numbers": numbers}))
+    except NoAnswer as error:  # from one of two ranks
+        file.write_text(json.dumps({"error": str(error)}))
+    except Exception as error:
+        file.write_text(json.dumps({"error": f"{type(error).__name__}: {error}"[:300]}))
+
+
+def read_answer(file: Path) -> Numbers:
+    try:
+        answer = json.loads(file.read_text())
+    except (OSError, ValueError):
+        raise NoAnswer("it ended without an answer") from None
+    if "error" in answer:
+        raise NoAnswer(answer["error"])
+    return answer["numbers"]
+
+
+def run(work: Callable[[], Numbers], source: Path, seconds: float) -> Numbers:
+    """The result of `work`, in a process that imports the code in the folder `source`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "answer.json")
+
+        def child() -> None:
+            os.setsid()  # a process group, so that whatever it starts can be ended with it
+            os.chdir(scratch)
+            os.dup2(2, 1)  # what the student prints is no part of the result
+            sys.path[0] = str(source)
+            sys.dont_write_bytecode = True
+            torch.set_num_threads(1)
+            write_answer(work, file)
+
+        process = FORKS.Process(target=child)
+        process.start()
+        process.join(seconds)
+        is_late = process.is_alive()
+        assert process.pid is not None
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.join()
+
+        if is_late and not file.exists():
+            raise NoAnswer(f"it took over {seconds:g} seconds")
+        return read_answer(file)
+
+
+def on_two_ranks(work: Callable[[int], Numbers]) -> Numbers:
+    """The results of work(rank) in two processes."""
+    from support import ranks
+
+    folder = Path(tempfile.mkdtemp(dir=os.getcwd()))
+
+    def child(rank: int) -> None:
+        ranks.RANK = rank
+        ranks.SIZE = 2
+        dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=2)
+        write_answer(lambda: work(rank), folder / str(rank))
+
+    processes = [FORKS.Process(target=child, args=(rank,)) for rank in (0, 1)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+
+    numbers = {}
+    for rank in (0, 1):
+        for name, value in read_answer(folder / str(rank)).items():
+            numbers[f"{name} on rank {rank}"] = value
+    return numbers

@@ -1,0 +1,1 @@
+"""Making, storing and reading the descriptions of frames."""

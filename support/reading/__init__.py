@@ -1,0 +1,1 @@
+"""Reading data sets and clips, as people have them."""

@@ -1,0 +1,198 @@
+"""Annotation files: a row for each clip, with its video, its sentence and perhaps its times."""
+
+import gzip
+import io
+import math
+import pickle
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+from typing import Any, NoReturn
+
+from support.console import say
+from support.errors import UserError, first_line
+from support.files import MAX_TEXT_BYTES
+from support.options import DataOptions
+from support.reading.tables import Columns, Wanted, column_name, read_table
+from support.reading.video import Span
+
+SPLITS = ("train", "dev", "test")
+SPLIT_WORDS = "train|dev|val|valid|validation|test"
+
+OPTIONAL_ROLES = frozenset({"name", "start", "end", "split", "whole"})
+OWN_COLUMNS = {"video": "video", "text": "text", "start": "start", "end": "end", "split": "split"}
+PHOENIX_COLUMNS = {"video": "name", "text": "translation", "start": "start", "end": "end"}
+HOW2SIGN_COLUMNS = {
+    "name": "sentence_name",
+    "video": "sentence_name",
+    "text": "sentence",
+    "whole": "video_name",
+    "start": "start_realigned",
+    "end": "end_realigned",
+}
+KNOWN_COLUMNS = [OWN_COLUMNS, PHOENIX_COLUMNS, HOW2SIGN_COLUMNS]
+
+NO_TIME = re.compile(r"(-1(\.0*)?)?")  # an empty cell, or -1
+TIME = re.compile(
+    r"""
+    ([0-9]+:){0,2}                # hours and minutes
+    ([0-9]+\.?[0-9]*|\.[0-9]+)    # seconds
+    ([eE][-+]?[0-9]{1,2})?        # a spreadsheet's exponent
+    """,
+    re.VERBOSE,
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row's cells, by their roles."""
+
+    where: str  # the file, and the row's number in it
+    video: str
+    text: str = ""
+    name: str = ""
+    start: str = ""
+    end: str = ""
+    split: str | None = None  # None if there is no such column
+    whole: str | None = None  # How2Sign's recording, of which `video` is a part cut beforehand
+    length: str = ""  # in frames
+
+    @property
+    def span(self) -> Span | None:
+        start = self.seconds("start", self.start, default=0.0)
+        end = self.seconds("end", self.end, default=math.inf)
+        if start == 0 and end == math.inf:
+            return None
+        return Span(start, end)
+
+    def seconds(self, role: str, cell: str, default: float) -> float:
+        """A time in seconds or as hh:mm:ss.fff, with a point or a comma."""
+        time = cell.replace(",", ".")
+        if NO_TIME.fullmatch(time):
+            return default
+        if not TIME.fullmatch(time):
+            cause = f"the {role} {cell!r} is neither seconds nor hh:mm:ss.fff"
+            raise UserError(f"{self.where}: {cause}.")
+
+        seconds = 0.0
+        for part in time.split(":"):
+            seconds = 60 * seconds + float(part)
+        return round(seconds, 6)
+
+    @property
+    def clip_name(self) -> str:
+        """The name column, or else the video's name with any times, such as talk.mp4@12.5-16."""
+        span = self.span
+        if self.name or not self.video:
+            return self.name
+        name = str(PurePosixPath(self.video.replace("\\", "/")))
+        if span:
+            name += f"@{span.start:.10g}-{span.end:.10g}"
+        return name
+
+
+def split_named(word: str, where: str) -> str:
+    """One of SPLITS."""
+    if not re.fullmatch(SPLIT_WORDS, word.lower()):
+        raise UserError(f"{where}: {word!r} is not train, dev or test.")
+    return "dev" if word.lower().startswith("val") else word.lower()
+
+
+def without_split(name: str) -> str:
+    """Other projects write a clip's name as test/NAME."""
+    first, slash, rest = name.partition("/")
+    return rest if slash and first in SPLITS else name
+
+
+def parse_columns(text: str) -> Columns:
+    """The value of --columns, such as "video=yid,start=". A role without a name has no column."""
+    columns = {}
+    for pair in text.split(","):
+        if not pair.strip():
+            continue
+        words = [column_name(word) for word in pair.split("=")]
+        if len(words) != 2 or words[0] not in {"video", "text", *OPTIONAL_ROLES}:
+            roles = "video, text, start, end, split and name"
+            raise UserError(f"--columns takes ROLE=COLUMN,..., with the roles {roles}.")
+        role, name = words
+        columns[role] = name
+    return columns
+
+
+def wanted_columns(args: DataOptions, needs_text: bool = True) -> Wanted:
+    """The known sets of columns, each changed as --columns says."""
+    given = parse_columns(args.columns or "")
+    choices = []
+    for known in KNOWN_COLUMNS:
+        changed = known | given
+        choices.append({role: name for role, name in changed.items() if name})
+
+    optional = OPTIONAL_ROLES
+    if "columns" in args.fallbacks:  # a checkpoint's columns may be those of another table
+        choices += KNOWN_COLUMNS
+    else:
+        optional = optional.difference(given)
+    if not needs_text:
+        optional |= {"text"}
+    return Wanted(choices, optional)
+
+
+def read_rows(path: Path, wanted: Wanted) -> list[Row]:
+    return [Row(row.where, **row.cells) for row in read_table(path, wanted)]
+
+
+def read_csl_daily(split_file: Path) -> list[Row]:
+    """CSL-Daily has its splits in one file, and its sentences in video_map.txt beside that."""
+    sentence_columns = Wanted([{"video": "name", "text": "char", "length": "length"}])
+    sentence_rows = read_rows(split_file.with_name("video_map.txt"), sentence_columns)
+    split_rows = read_rows(split_file, Wanted([{"video": "name", "split": "split"}]))
+
+    with_split = {row.video for row in split_rows}
+    for row in sentence_rows:
+        if row.video not in with_split:
+            say(f"{row.where}: {row.video} is in no split, and is left out.")
+
+    sentences = {row.video: row for row in sentence_rows}
+    rows = []
+    for row in split_rows:
+        if row.video not in sentences:
+            cause = f"{row.video} ({row.split}) has no sentence in video_map.txt"
+            say(f"{row.where}: {cause}, and is left out.")
+            continue
+        sentence = sentences[row.video]
+        text = "".join(sentence.text.split())  # it has a space after each character
+        rows.append(replace(row, text=text, length=sentence.length))
+    return rows
+
+
+class PlainUnpickler(pickle.Unpickler):
+    """It allows no class or function, so a file cannot run code."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and only plain data is loaded")
+
+
+def read_labels(path: Path) -> list[Row]:
+    """A label file of GFSLT-VLP or Uni-Sign: a gzipped pickle, with a dict for each clip."""
+    try:
+        with gzip.open(path) as file:
+            content = file.read(MAX_TEXT_BYTES + 1)
+        if len(content) > MAX_TEXT_BYTES:
+            raise ValueError(f"it unpacks to over {MAX_TEXT_BYTES >> 20} MB")
+
+        labels = PlainUnpickler(io.BytesIO(content)).load()
+        rows = []
+        for number, (key, label) in enumerate(labels.items(), start=1):
+            rows.append(label_row(f"{path.name} entry {number}", key, label))
+        return rows
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        cause = f"{path} is not a label file of GFSLT-VLP or Uni-Sign"
+        raise UserError(f"{cause}: {first_line(error)}.") from None
+
+
+def label_row(where: str, key: str, label: dict[str, Any]) -> Row:
+    """GFSLT-VLP lists each clip's frames, and Uni-Sign names its video."""
+    frames = label.get("imgs_path", [])
+    video = PurePosixPath(frames[0]).parent if frames else label.get("video_path", key)
+    name = key.rpartition("/")[2]
+    return Row(where, str(video), text=str(label["text"]), name=name, length=str(len(frames)))

@@ -1,0 +1,44 @@
+"""The clips that an argument of translate.py, or of Translator.translate, stands for."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from support.errors import UserError
+from support.options import DataOptions
+from support.reading.clips import Entry
+from support.reading.corpus import Corpus
+from support.reading.folders import names_in
+from support.reading.images import IMAGE_SUFFIXES
+from support.reading.video import VIDEO_SUFFIXES
+
+
+def entry_for(source: str | Path | ArrayLike, fps: float | None = None) -> Entry:
+    """One clip: a video, a folder of frames, or an array of frames."""
+    if isinstance(source, str | Path):
+        return Entry(str(source), Path(source), fps=fps)
+
+    pixels = np.asarray(source)
+    if pixels.dtype != np.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
+        found = f"{pixels.dtype} {pixels.shape}"
+        raise UserError(f"frames must be uint8 (T, height, width, 3), not {found}.")
+    return Entry("the array", Path("the array"), fps=fps, pixels=pixels)
+
+
+def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
+    """The rows of a table, the clips in a folder, or else the one clip of this name."""
+    path = Path(name)
+    if path.suffix.lower() in (".csv", ".tsv") or path.stem == "labels":
+        corpus = Corpus(replace(args, data=name), needs_text=False)
+        return corpus.entries(split)
+
+    inside = [path / inner for inner in names_in(path)]
+    clips = [inner for inner in inside if inner.suffix.lower() in VIDEO_SUFFIXES or inner.is_dir()]
+    pictures = [inner for inner in inside if inner.suffix.lower() in IMAGE_SUFFIXES]
+
+    # A few pictures beside videos are thumbnails. Far more than that are the frames of one clip.
+    if not clips or len(pictures) > 10 * len(clips):
+        return [entry_for(name, args.fps)]
+    return [entry_for(clip, args.fps) for clip in clips]

@@ -1,0 +1,200 @@
+"""A clip is a video file, a folder of frames, a part of either, or an array of frames."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from support.errors import UserError, first_line
+from support.reading import images, video
+from support.reading.file_cache import FileCache
+from support.reading.video import WHOLE, Span
+
+ROUNDING = 0.001  # seconds, by which a time in a table or in a webm file may be off
+USUAL_FPS = 25  # for tolerances, where a clip's own rate is unknown
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    """A clip as a table or the user names it, before its file has been looked at."""
+
+    name: str
+    path: Path
+    text: str = ""
+    split: str = ""
+    where: str = ""  # the file and row that list it
+    span: Span | None = None  # if it is only a part of the recording
+    fps: float | None = None  # of a folder or an array, if it is known. A video tells its own.
+    listed_frames: int = 0  # how many frames the annotation says it has, if it says
+    other_path: Path | None = None  # a second file that the name could mean
+    pixels: np.ndarray | None = None  # uint8 (T, height, width, 3), for a clip in no file
+
+    def error(self, cause: str) -> UserError:
+        """An error that starts with the clip's row, if it has one."""
+        return UserError(f"{self.where}: {cause}" if self.where else cause)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Clip(Entry):
+    """An entry whose frames have been found."""
+
+    times: np.ndarray  # of each frame, in seconds
+    stamp: int = 0  # a checksum of its content, if it was asked for
+
+    @property
+    def frames(self) -> int:
+        return len(self.times)
+
+    def at_rate(self, fps: float | None) -> list[int]:
+        """The frame on screen at each tick of that rate. All frames, if either rate is unknown."""
+        if not fps or not self.fps:
+            return list(range(self.frames))
+
+        span = self.span or WHOLE
+        start = max(span.start, self.times[0])
+        end = self.times[-1] + 1 / self.fps
+        if end + 1.5 / self.fps < span.end < math.inf:  # the last frame is held until then
+            end = span.end
+
+        count = max(1, round((end - start) * fps))
+        ticks = start + np.arange(count) / fps
+        jitter = 0.49 / max(fps, self.fps)  # a frame that is this late still counts as on time
+        return (np.searchsorted(self.times, ticks + jitter) - 1).tolist()
+
+
+def open_clip(entry: Entry, cache: FileCache | None = None, stamped: bool = False) -> Clip:
+    """Find an entry's frames. Damage inside a file shows only when they are read."""
+    if isinstance(entry, Clip):
+        return entry
+    try:
+        return find_frames(entry, cache or FileCache(), stamped)
+    except (UserError, OSError) as error:
+        raise entry.error(first_line(error)) from None
+
+
+def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
+    path = entry.path
+    if not entry.name:
+        raise UserError("the clip's name is empty.")
+    if entry.other_path:
+        raise UserError(f"{entry.name} could be {path.name} or {entry.other_path.name}; name one.")
+
+    fps = entry.fps
+    if entry.pixels is not None:
+        paths = []
+        all_times = np.arange(len(entry.pixels)) / (fps or 1)
+    elif path.is_dir():
+        if entry.span and not fps:
+            raise UserError(f"{path} is a folder of frames, so its start and end need --fps.")
+        paths = [f"{path}/{name}" for name in sorted(images.frame_names(path))]
+        all_times = np.arange(len(paths)) / (fps or 1)
+    elif path.is_file():
+        paths = [str(path)]
+        all_times = video_times(entry, cache)
+        fps = measure_rate(all_times)
+    else:
+        raise UserError(f"{path} is missing.")
+
+    times = within_span(all_times, entry.span, fps, path) if entry.span else all_times
+    if len(times) == 0:
+        raise UserError(f"{path} is empty.")
+    if len(times) < entry.listed_frames:
+        raise UserError(f"{path} has {len(times)} of its {entry.listed_frames} frames.")
+
+    clip = Clip(**vars(entry) | {"fps": fps}, times=times)
+    if stamped:
+        return replace(clip, stamp=content_stamp(clip, paths, cache))
+    return clip
+
+
+def video_times(entry: Entry, cache: FileCache) -> np.ndarray:
+    def read() -> bytes:
+        return video.timestamps(entry.path, entry.span).tobytes()
+
+    question = tuple(entry.span) if entry.span else None
+    return np.frombuffer(cache.answer(question, [str(entry.path)], read))
+
+
+def measure_rate(times: np.ndarray) -> float | None:
+    """A video's frames a second, apart from any pauses. None if its times do not tell."""
+    gaps = np.diff(times)
+    if len(gaps) == 0 or not gaps.all():
+        return None
+    usual_gaps = gaps[gaps <= 1.5 * np.median(gaps)]
+    return round(1 / usual_gaps.mean(), 3)
+
+
+def within_span(times: np.ndarray, span: Span, fps: float | None, path: Path) -> np.ndarray:
+    """The times of the frames that are on screen during the span."""
+    gap = 1 / (fps or USUAL_FPS)
+    first, last = np.searchsorted(times, [span.start - ROUNDING, span.end - ROUNDING])
+
+    # At a varying rate, the span may start in a pause, with an earlier frame still on screen.
+    starts_in_pause = 0 < first < len(times) and span.start + 1.5 * gap < times[first]
+    if starts_in_pause and span.start < span.end:
+        first -= 1
+    within = times[first:last]
+
+    # A caption's end is often rounded up, so it may lie one frame past the end of the video.
+    if len(within) == 0 or times[-1] + 2 * gap + ROUNDING < span.end < math.inf:
+        raise UserError(f"{span.start:g} to {span.end:g} s is not within {path}.")
+    return within
+
+
+def content_stamp(clip: Clip, paths: list[str], cache: FileCache) -> int:
+    """A checksum of all of a clip's files, and of which part it is. Renaming the clip keeps it."""
+
+    def hash_files() -> bytes:
+        in_order = images.frame_files(clip.path) if clip.path.is_dir() else paths
+        digests = []
+        for path in in_order:
+            with open(path, "rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").digest())
+        return hashlib.sha256(b"".join(digests)).digest()
+
+    content = cache.answer("content", paths, hash_files)
+    start_milliseconds = round(1000 * clip.times[0]) if clip.span else 0
+    part = repr((start_milliseconds, clip.frames)).encode()
+    return int.from_bytes(hashlib.sha256(content + part).digest()[:8], signed=True)
+
+
+def read_frames(clip: Clip, indices: Sequence[int] | None = None) -> Iterator[np.ndarray]:
+    """Yield uint8 (height, width, 3) frames: all, or those at `indices`, which never fall."""
+    if indices is None:
+        indices = range(clip.frames)
+
+    if clip.pixels is not None:
+        for t in indices:
+            yield np.array(clip.pixels[t])
+    elif clip.path.is_dir():
+        yield from read_from_folder(clip, indices)
+    else:
+        yield from read_from_video(clip, indices)
+
+
+def read_from_folder(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
+    first = round(clip.times[0] * (clip.fps or 1))
+    paths = images.frame_files(clip.path)[first:]
+    if len(paths) < clip.frames:
+        raise UserError(f"{clip.path} has lost frames since it was opened.")
+    for t in indices:
+        yield images.read_image(paths[t])
+
+
+def read_from_video(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
+    start = clip.times[0] if clip.span else -math.inf
+    frames = (frame for time, frame in video.decode(clip.path, clip.span) if time >= start)
+
+    frame = None
+    decoded = 0
+    for t in indices:
+        while decoded <= t:
+            # If the last packets turn out to be no frames, a player holds the one before.
+            frame = next(frames, frame)
+            decoded += 1
+        if frame is None:
+            raise UserError(f"{clip.path} has no frame that can be decoded.")
+        yield video.upright(frame)

@@ -1,0 +1,226 @@
+"""A data set on disk: its splits, the clips that each lists, and which of those are fit to use."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from support.console import progress, say
+from support.errors import UserError
+from support.options import DataOptions
+from support.reading import annotations, layouts
+from support.reading.annotations import SPLITS, Row, split_named
+from support.reading.clips import Clip, Entry, open_clip
+from support.reading.file_cache import FileCache, open_cache
+from support.reading.folders import Finder
+from support.reading.layouts import ALL_SPLITS
+
+# A line break, and then a video's name and a separator: a row that has become part of a sentence.
+SWALLOWED_ROW = re.compile(r"\n.*\.(mp4|mov|webm|mkv|avi)\s*[,;\t|]", re.IGNORECASE)
+
+
+@dataclass
+class Opened:
+    """The clip of each entry that could be opened, and the error of each that could not."""
+
+    clips: dict[Entry, Clip] = field(default_factory=dict)
+    errors: dict[Entry, UserError] = field(default_factory=dict)
+
+
+class Corpus:
+    def __init__(self, args: DataOptions, needs_text: bool = True) -> None:
+        self.args = args
+        self.needs_text = needs_text
+        self.top = Path(args.data)
+        self.layout, self.files = layouts.recognise(self.top)
+        self.finder = Finder()
+        self.skipped: list[Entry] = []
+
+        # One file with every split is read now, to learn which splits there are.
+        self.all_rows: list[Row] = []
+        if ALL_SPLITS in self.files:
+            self.all_rows = self.read(self.files[ALL_SPLITS])
+        present = {*self.files, *(row.split for row in self.all_rows)}
+        self.splits = [split for split in SPLITS if split in present]
+        if needs_text and not self.splits:
+            raise UserError(f"{self.top} needs rows, and a column split with train, dev or test.")
+
+    @property
+    def lang(self) -> str:
+        lang = self.args.lang or self.layout.lang
+        if "lang" in self.args.fallbacks:
+            lang = self.layout.lang or self.args.lang
+        if not lang:
+            example = "for example --lang en"
+            raise UserError(f"name the language of the sentences with --lang, {example}.")
+        return lang
+
+    @property
+    def fps(self) -> float | None:
+        """The rate of its folders of frames."""
+        if "fps" in self.args.fallbacks:
+            return self.layout.fps or self.args.fps
+        return self.args.fps or self.layout.fps
+
+    def read(self, file: Path) -> list[Row]:
+        """An annotation file's rows, each with its split if the row or the file's name has one."""
+        if self.layout is layouts.CSL_DAILY:
+            rows = annotations.read_csl_daily(file)
+        elif self.layout is layouts.LABEL_FILES:
+            rows = annotations.read_labels(file)
+        else:
+            wanted = annotations.wanted_columns(self.args, self.needs_text)
+            rows = annotations.read_rows(file, wanted)
+
+        file_split = self.layout.split_of(file.name)
+        settled = []
+        for row in rows:
+            if SWALLOWED_ROW.search(row.text):
+                raise UserError(f'{row.where}: an unclosed quote (") has swallowed the next row.')
+
+            split = file_split
+            if row.split is not None and ALL_SPLITS in self.files:
+                split = split_named(row.split, row.where)
+
+            if self.layout is layouts.PHOENIX14T:
+                # Its own `video` column names a folder 1/ that is not on disk.
+                row = replace(row, name=row.video, video=f"{split}/{row.video}")
+            settled.append(replace(row, split=split))
+        return settled
+
+    def entries(self, split: str | None) -> list[Entry]:
+        """A split as its annotation lists it. None stands for all the rows of a single table."""
+        if split and split not in self.splits:
+            raise UserError(f"{self.top} has no {split} split.")
+        if ALL_SPLITS in self.files:
+            file = self.files[ALL_SPLITS]
+            rows = [row for row in self.all_rows if split in (None, row.split)]
+        else:
+            file = self.files[str(split)]
+            rows = self.read(file)
+
+        root = self.clip_folder(file, {row.video for row in rows})
+        whole_root = self.clip_folder(file, {row.whole for row in rows if row.whole is not None})
+        entries = [self.entry(row, root, whole_root) for row in rows[: self.args.limit]]
+
+        if rows and rows[0].whole is not None:
+            cut = sum(entry.span is not None for entry in entries)
+            say(
+                f"{file.name}: {cut} of {len(entries)} clips are cut from the whole videos; "
+                "any others are the sentence clips, which have the original times."
+            )
+        return entries
+
+    def clip_folder(self, file: Path, cells: set[str]) -> Path:
+        """The folder that the cells of this annotation file start from."""
+        if self.layout is layouts.OWN_TABLES:
+            return Path(self.args.frames or file.parent)
+        if self.args.frames:
+            frames = Path(self.args.frames)
+            return self.finder.find_root(cells, usual=frames, top=frames)
+        usual = Path(os.path.abspath(file.parent / self.layout.clips))
+        return self.finder.find_root(cells, usual, self.top)
+
+    def entry(self, row: Row, root: Path, whole_root: Path) -> Entry:
+        span = row.span
+        paths = []
+        # How2Sign's sentence clips were cut at other times than those in its table. So a clip is
+        # cut from the whole video where that is present.
+        if row.whole and span:
+            paths = self.finder.find(whole_root, row.whole)
+        if row.whole is not None and not paths:
+            span = None
+        if not paths:
+            paths = self.finder.find(root, row.video) or [root / row.video]
+
+        # A row with times means the recording, and not a preview GIF of the same name.
+        if row.span:
+            paths = [path for path in paths if path.suffix != ".gif"] or paths
+
+        return Entry(
+            name=row.clip_name,
+            path=paths[0],
+            other_path=paths[1] if len(paths) > 1 else None,
+            text=" ".join(row.text.split()),
+            split=row.split or "",
+            where=row.where,
+            span=span,
+            fps=self.fps,
+            listed_frames=int(row.length) if row.length.isdecimal() else 0,
+        )
+
+    def clips(self, splits: Sequence[str], scored: bool = False) -> list[Clip]:
+        """These splits' clips, stamped. A bad one is refused, or named and put in `skipped`."""
+        clips: list[Clip] = []
+        with open_cache(Path(self.args.out)) as cache:
+            for split in splits:
+                opened = open_entries(self.entries(split), cache)
+                if opened.errors:
+                    self.allow_leaving_out(opened, split, scored)
+                if not opened.clips:
+                    raise UserError(f"the {split} split of {self.top} has no clips.")
+                clips += opened.clips.values()
+                self.skipped += opened.errors.keys()
+        return clips
+
+    def allow_leaving_out(self, opened: Opened, split: str, scored: bool) -> None:
+        """Name the bad clips if they may be left out, and otherwise refuse the split."""
+        errors = [str(error) for error in opened.errors.values()]
+        count = f"{len(errors)} of {len(errors) + len(opened.clips)} {split} clips"
+
+        # How2Sign is distributed with a few rows that have no clip. A score still needs the flag.
+        are_few = len(errors) <= len(opened.clips)
+        are_missing = not any(entry.path.exists() for entry in opened.errors)
+        is_usual = self.layout is layouts.HOW2SIGN and are_few and are_missing and not scored
+        if not is_usual and not self.args.skip_bad_clips:
+            advice = "data.py lists them, and --skip-bad-clips leaves them out"
+            raise UserError(f"{errors[0]} ({count} are unusable: {advice}).")
+
+        say(f"Leaving out {count}, which data.py lists:")
+        for error in errors[:10]:
+            say(f"  {error}")
+
+
+def open_entries(entries: Sequence[Entry], cache: FileCache | None = None) -> Opened:
+    """Try to open each entry as a clip with a sentence. With a cache, each is stamped too."""
+    opened = Opened()
+    for entry in progress(entries, "opening", unit="clip", delay=2):
+        try:
+            clip = open_clip(entry, cache, stamped=cache is not None)
+            if not entry.text:
+                raise entry.error(f"the sentence for {entry.name} is empty")
+        except UserError as error:
+            opened.errors[entry] = error
+        else:
+            opened.clips[entry] = clip
+    return opened
+
+
+def repeats(entries: Sequence[Entry]) -> list[str]:
+    """A line for each clip that is listed twice, by its name or as the same file."""
+    first_with: dict[object, Entry] = {}
+    lines = []
+    for entry in entries:
+        if not entry.name:
+            continue
+        same_name = first_with.setdefault(entry.name, entry)
+        same_file = first_with.setdefault((file_identity(entry.path), entry.span), entry)
+        first = same_name if same_name is not entry else same_file
+        if first is entry:
+            continue
+
+        place = f"twice in {entry.split}"
+        if first.split != entry.split:
+            place = f"in two splits, {first.split} and {entry.split}"
+        lines.append(f"{entry.where}: {entry.name} is listed {place} ({first.where})")
+    return lines
+
+
+def file_identity(path: Path) -> object:
+    """Equal for two links to one file."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return path
+    return stat.st_dev, stat.st_ino

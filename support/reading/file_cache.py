@@ -1,0 +1,49 @@
+"""What was found in files, remembered for as long as the file system says they are untouched."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from support import files
+
+SETTLE_NANOSECONDS = 2e9  # some file systems would not show a second edit within two seconds
+
+
+class FileCache:
+    def __init__(self, known: dict[bytes, bytes] | None = None) -> None:
+        self.known = known or {}
+        self.new: dict[bytes, bytes] = {}
+
+    def answer(self, question: object, paths: Sequence[str], work: Callable[[], bytes]) -> bytes:
+        """What `work` finds in these files. `question` tells it from other work on them."""
+        stats = []
+        for path in paths:
+            stat = os.stat(path)
+            stats.append((stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino, stat.st_size))
+
+        last_change = max(stats)[0]
+        if time.time_ns() - last_change < SETTLE_NANOSECONDS:
+            return work()
+
+        key = hashlib.sha256(repr((question, stats)).encode()).digest()
+        if key not in self.known:
+            self.known[key] = work()
+            self.new[key] = self.known[key]
+        return self.known[key]
+
+
+@contextmanager
+def open_cache(folder: Path) -> Iterator[FileCache]:
+    """The cache in a run's folder. What is added to it is kept, even after an error."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with files.connect(folder / ".cache") as db:
+        db.execute("CREATE TABLE IF NOT EXISTS known (key BLOB PRIMARY KEY, value BLOB)")
+        cache = FileCache(dict(db.execute("SELECT * FROM known")))
+        try:
+            yield cache
+        finally:
+            db.executemany("INSERT OR IGNORE INTO known VALUES (?, ?)", cache.new.items())
+            db.commit()

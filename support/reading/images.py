@@ -1,0 +1,98 @@
+"""Folders of frames: which files are the frames, in what order, and their pixels."""
+
+import io
+import os
+import re
+import struct
+from decimal import Decimal
+from pathlib import Path
+
+import kornia_rs
+import numpy as np
+from PIL import Image, ImageOps
+
+from support.errors import UserError, first_line
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
+IMAGE_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF"]
+MAX_PIXELS = 8192 * 8192
+INTEGER = re.compile(r"[0-9]+")
+DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+
+
+def frame_names(folder: Path) -> list[str]:
+    """A folder's frames, unsorted, without hidden files or a cover among numbered pictures."""
+    names = []
+    for name in os.listdir(folder):
+        if not name.startswith(".") and name.lower().endswith(IMAGE_SUFFIXES):
+            names.append(name)
+
+    # A name's pattern has a slash for each number, as in "images/.png". A data set has a million
+    # names, so one substitution does a whole folder. No name can hold a slash or a NUL.
+    patterns = INTEGER.sub("/", "\0".join(names).lower()).split("\0")
+    series = {pattern.rpartition(".")[0] for pattern in set(patterns) if "/" in pattern}
+    if not series:
+        return names
+    if len(series) > 1:
+        examples = ", ".join(sorted(series)[:2]).replace("/", "N")
+        raise UserError(f"{folder} holds more than one series of frames ({examples}); keep one.")
+    return [name for name, pattern in zip(names, patterns, strict=True) if "/" in pattern]
+
+
+def in_order(names: list[str], number: re.Pattern[str]) -> list[str]:
+    """Sorted by the numbers in them: 1, 2, 10."""
+
+    def key(name: str) -> tuple[list[Decimal], str]:
+        return [Decimal(digits) for digits in number.findall(name)], name
+
+    return sorted(names, key=key)
+
+
+def frame_files(folder: Path) -> list[str]:
+    """The paths of a folder's frames, in order."""
+    names = in_order(frame_names(folder), INTEGER)
+    has_decimals = re.search(r"[0-9]\.[0-9]", "/".join(names))
+    if has_decimals and names != in_order(names, DECIMAL):
+        cause = f"the order of the frames in {folder} is unclear (is 0.10 after 0.9?)"
+        raise UserError(f"{cause}; number them 1, 2, 3.")
+    return [os.path.join(folder, name) for name in names]
+
+
+def read_image(path: str) -> np.ndarray:
+    """uint8 (height, width, 3)"""
+    try:
+        with open(path, "rb") as file:
+            content = file.read()
+        size = plain_png_size(content)
+        if size is not None:  # as in PHOENIX14T. kornia decodes these twice as fast as Pillow.
+            return kornia_rs.io.decode_image_png_u8(content, size, "rgb")
+        return decode_with_pillow(content)
+    except Image.UnidentifiedImageError:
+        raise UserError(f"{path} cannot be read as a picture.") from None
+    except Exception as error:  # kornia raises nothing more specific
+        raise UserError(f"{path} cannot be read as a picture ({first_line(error)}).") from None
+
+
+def plain_png_size(content: bytes) -> tuple[int, int] | None:
+    """The height and width, if this is an 8-bit RGB PNG with no orientation tag."""
+    if not content.startswith(b"\x89PNG") or b"eXIf" in content:
+        return None
+    width, height, bits, colour_type = struct.unpack(">IIBB", content[16:26])
+    is_rgb = bits == 8 and colour_type == 2
+    if not is_rgb or width * height > MAX_PIXELS:
+        return None
+    return height, width
+
+
+def decode_with_pillow(content: bytes) -> np.ndarray:
+    with Image.open(io.BytesIO(content), formats=IMAGE_FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError("it is over 8192 x 8192 pixels")
+        ImageOps.exif_transpose(image, in_place=True)
+
+        if image.mode == "RGB":
+            return np.array(image)
+        if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white
+            grey = (np.array(image) >> 8).astype(np.uint8)
+            return np.stack([grey, grey, grey], axis=2)
+        return np.array(image.convert("RGB"))

@@ -1,0 +1,163 @@
+"""Tables as people save them: any common separator, a title, empty rows and extra columns."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.errors import UserError
+from support.files import read_text
+
+SEPARATORS = ",;\t|"
+HEADER_WITHIN = 100  # lines
+MAX_HEADER_LENGTH = 100_000
+TIME_COLUMN = re.compile("(start|begin|end|stop)(_|time|$)")
+
+Columns = dict[str, str]  # each role, such as "video", with the name of its column
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The columns that a reader can use."""
+
+    choices: Sequence[Columns]  # in the order to try them
+    optional: frozenset[str] = frozenset()  # the roles that may have no column
+
+    def required(self, columns: Columns) -> list[str]:
+        return [name for role, name in columns.items() if role not in self.optional]
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int  # counted from 0
+    separator: str
+    names: list[str]
+    columns: Columns  # the choice that it fits
+
+    @property
+    def positions(self) -> dict[str, int]:
+        """The index of each role's column."""
+        present = {role: name for role, name in self.columns.items() if name in self.names}
+        return {role: self.names.index(name) for role, name in present.items()}
+
+    @property
+    def width(self) -> int:
+        """The number of columns, without any unnamed ones at the end."""
+        return 1 + max(index for index, name in enumerate(self.names) if name)
+
+
+@dataclass(frozen=True)
+class TableRow:
+    where: str  # the file, and the row's number in it
+    cells: dict[str, str]  # by role
+
+
+def column_name(cell: str) -> str:
+    """Letter case, spaces and dashes make no difference: "Raw Text" and "raw-text" are raw_text."""
+    words = cell.lower().replace("-", " ").split()
+    return "_".join(words)
+
+
+def find_header(lines: list[str], wanted: Wanted) -> Header | None:
+    """The first line that, with one of the separators, has the columns of one of the choices."""
+    for index, line in enumerate(lines[:HEADER_WITHIN]):
+        start = line[:MAX_HEADER_LENGTH]
+        for separator in SEPARATORS:
+            cells = next(csv.reader([start], delimiter=separator, skipinitialspace=True), [])
+            names = [column_name(cell) for cell in cells]
+            for columns in wanted.choices:
+                if all(name in names for name in wanted.required(columns)):
+                    return Header(index, separator, names, columns)
+    return None
+
+
+def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
+    """Every cell stays text. What is ambiguous is refused, by its row."""
+    lines = io.StringIO(read_text(path)).readlines()
+    header = find_header(lines, wanted)
+    if header is None:
+        raise missing_columns(path, lines, wanted)
+    check_header(path, header)
+
+    positions = header.positions
+    width = header.width
+    separator = header.separator
+    rows = []
+    short_row = None  # the first that leaves out its last cells
+    long_row = None  # the first that has something after its sentence
+
+    for where, cells in split_rows(path, lines, header):
+        repeats_header = [column_name(cell) for cell in cells[:width]] == header.names[:width]
+        if repeats_header or not any(cells):
+            continue
+        if any(cells[width:]):
+            advice = f"put quotes around text with {separator!r}"
+            raise UserError(f"{where} has more cells than the header; {advice}.")
+        if len(cells) <= max(positions.values()):
+            advice = "each row needs them all, on one line"
+            raise UserError(f"{where} has fewer cells than the header; {advice}.")
+
+        # Where some rows leave cells out, a full row may be a short one with a comma in its text.
+        after_text = cells[positions.get("text", width) + 1 :]
+        if short_row is None and len(cells) < width:
+            short_row = where
+        if long_row is None and separator in ",;" and any(after_text):
+            long_row = where
+        if short_row and long_row:
+            cause = f"a {separator!r} may have cut the sentence in {long_row}"
+            advice = "fill each row, and put quotes around such text"
+            raise UserError(f"{cause}, as {short_row} has too few cells; {advice}.")
+
+        rows.append(TableRow(where, {role: cells[index] for role, index in positions.items()}))
+    return rows
+
+
+def missing_columns(path: Path, lines: list[str], wanted: Wanted) -> UserError:
+    """The error for a table without a header that fits. It shows the likeliest header."""
+    any_separator = re.compile(f"[{SEPARATORS}]")
+    candidates = [line for line in lines if any_separator.search(line)] or lines or [""]
+    found = ", ".join(any_separator.split(candidates[0].strip()[:300])) or "none"
+
+    needed = " and ".join(wanted.required(wanted.choices[0]))
+    advice = "name them with --columns video=A,text=B"
+    return UserError(f"{path} needs the columns {needed}, and has {found}; {advice}.")
+
+
+def check_header(path: Path, header: Header) -> None:
+    for name in header.columns.values():
+        if header.names.count(name) > 1:
+            raise UserError(f"{path} has two columns called {name}; rename one.")
+
+    # To pass over a column of times would make each clip a whole video.
+    times = {"start", "end"}
+    if times <= header.columns.keys() and not times <= header.positions.keys():
+        for name in header.names:
+            if TIME_COLUMN.match(name):
+                advice = "give --columns start=A,end=B, or start=,end= for no times"
+                raise UserError(f"{path} has a column {name}; {advice}.")
+
+
+def split_rows(path: Path, lines: list[str], header: Header) -> Iterator[tuple[str, list[str]]]:
+    """The cells of each row below the header, and where it starts. A row may span lines."""
+    body = "".join(lines[header.line + 1 :])
+
+    # Only csv's strict reader refuses a stray quote, but it refuses spaces after a quoted cell too.
+    # So each quoted text is matched, with any spaces between it and the end of its cell.
+    quoted_text = '((?:"[^"]*")+)'
+    spaces_to_end = f"(?: +(?=[{header.separator}]|$))?"
+    body = re.sub(quoted_text + spaces_to_end, r"\1", body, flags=re.MULTILINE)
+
+    reader = csv.reader(
+        io.StringIO(body), delimiter=header.separator, skipinitialspace=True, strict=True
+    )
+    first_number = header.line + 2  # people count from 1
+    number = first_number
+    try:
+        for cells in reader:
+            yield f"{path.name} row {number}", [cell.strip() for cell in cells]
+            number = first_number + reader.line_num
+    except csv.Error:
+        advice = "double it, and quote its cell"
+        raise UserError(f'{path.name} row {number}: a quote (") is stray; {advice}.') from None

@@ -1,0 +1,1 @@
+"""Keeping a training run: its settings, checkpoints and logs."""

@@ -1,0 +1,93 @@
+"""What makes a run this run: its settings, its data, and the weights that it started from."""
+
+import json
+import zlib
+from dataclasses import asdict, fields
+
+from model import Config
+from support.errors import UserError
+from support.options import changed_names, describe_change
+from support.reading.training_data import TrainingData
+from support.runs.checkpoint import PATHS, Checkpoint
+from support.runs.header import PARENT, Settings
+from support.runs.options import RunOptions
+from support.runs.parent import Parent
+
+# The settings that may change when a run resumes. What the paths lead to is compared instead.
+MAY_CHANGE = {
+    *PATHS,
+    *("out", "checkpoint", "init_from", "columns", "skip_bad_clips"),
+    *("workers", "precision", "chunk_frames", "compile"),
+    *("save_minutes", "tensorboard", "log_every"),
+}
+START_AGAIN = "choose another --out, or rename that folder to start again"
+
+
+class Lineage:
+    def __init__(self, args: RunOptions, data: TrainingData, parent: Parent | None) -> None:
+        self.args = args
+
+        # The flags, over what the data has decided.
+        self.settings: Settings = asdict(data.config) | asdict(args) | {"lang": data.lang}
+        del self.settings["fallbacks"]
+        network = {field.name for field in fields(Config)}
+        self.run_flags = [name for name in self.settings if name not in network]
+
+        # A checksum for each set of weights that led to these, from the parent's on.
+        self.parent_ancestors = parent.ancestors if parent else []
+        self.ancestors = self.parent_ancestors[-1:]
+
+        # All that must be the same for the run to resume.
+        clips = data.train + data.dev
+        listing = [(clip.name, clip.text, clip.frames) for clip in clips]
+        self.identity = {
+            **{name: value for name, value in self.settings.items() if name not in MAY_CHANGE},
+            "the data's checksum": digest(listing),
+            "the checksum of the clips' pixels": digest([clip.stamp for clip in clips]),
+            "describe.py's settings": data.descriptions.settings if data.descriptions else None,
+            PARENT: self.ancestors[0] if parent else None,
+        }
+
+        # The stamps of the clips that these weights were trained or chosen on, for evaluate.py.
+        seen_before = (parent.checkpoint.header.seen if parent else None) or {}
+        self.seen = {}
+        for split, split_clips in {"train": data.train, "dev": data.dev}.items():
+            stamps = {clip.stamp for clip in split_clips}
+            self.seen[split] = sorted(stamps.union(seen_before.get(split, [])))
+
+    def adopt(self, saved: Checkpoint) -> None:
+        """Go on from a checkpoint in the run's folder. One of another run is refused."""
+        earlier = saved.header.identity
+        if earlier.get(PARENT) in self.parent_ancestors:  # the same parent, which has trained on
+            self.identity[PARENT] = earlier[PARENT]
+
+        unknown = saved.header.settings.keys() - self.settings.keys()
+        if unknown:
+            cause = f"{saved.path} has the setting {min(unknown)}, which this code does not know"
+            raise UserError(f"{cause}; resume it with the code that wrote it.")
+        changed = changed_names(earlier, self.identity)
+        if changed:
+            raise self.refusal(saved, changed)
+
+        both = saved.header.ancestors + self.ancestors
+        self.ancestors = list(dict.fromkeys(both))  # in order, and each once
+
+    def refusal(self, saved: Checkpoint, changed: list[str]) -> UserError:
+        earlier = saved.header.identity
+        is_warm_start = self.args.init_from or saved.header.settings.get("init_from")
+
+        changes = []
+        for name in changed:
+            label = "init_from" if name == PARENT and is_warm_start else name
+            changes.append(describe_change(label, earlier[name], self.identity[name]))
+
+        advice = START_AGAIN
+        if changed == [PARENT] and earlier[PARENT] is not None:
+            flag = "--init-from" if is_warm_start else "--checkpoint"
+            advice = f"go on as it began with {flag} {saved.path}, {START_AGAIN}"
+        cause = f"{saved.path.parent} holds a run with other settings ({'; '.join(changes)})"
+        return UserError(f"{cause}; {advice}.")
+
+
+def digest(value: object) -> int:
+    return zlib.crc32(json.dumps(value, sort_keys=True).encode())

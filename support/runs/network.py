@@ -1,0 +1,71 @@
+"""The network of a checkpoint, ready to translate."""
+
+import os
+from dataclasses import replace
+
+import torchvision
+
+from model import MMSLT, Config, imagenet_file
+from support import hub, ranks
+from support.errors import UserError
+from support.language import Tokenizer, load_lm
+from support.runs import weights
+from support.runs.checkpoint import Checkpoint
+from support.runs.header import fields_of
+from support.speed.vocabulary import restrict_vocabulary
+
+# torchvision's families whose classifier is the one layer `fc`, which model.py takes off.
+TORCHVISION_FAMILIES = ("resnet", "resnext", "wide_resnet", "regnet", "shufflenet")
+
+
+def load_network(
+    checkpoint: Checkpoint, lm: str | None = None, lang: str | None = None
+) -> tuple[MMSLT, Tokenizer]:
+    """On this rank's device. `lm` and `lang` take the place of the checkpoint's own."""
+    settings = checkpoint.header.settings
+    lang = lang or settings.get("lang")
+    if not lang:
+        cause = "the authors' checkpoint does not name its language"
+        raise UserError(f"{cause}; give --lang de or --lang zh.")
+    if not lm:
+        check_lm_is_there(checkpoint)
+
+    config = Config(**fields_of(Config, settings))
+    config = replace(config, lm=lm or config.lm, imagenet=False)  # ψ_vis is about to be loaded
+    check_backbone(config)
+
+    tokenizer = Tokenizer(config.lm, lang)
+    model = MMSLT(config, load_lm(config.lm))
+    if "vocab" in checkpoint.tensors:
+        restrict_vocabulary(model, tokenizer, checkpoint.tensors["vocab"])
+    weights.load(checkpoint, model)
+    return model.to(ranks.device()), tokenizer
+
+
+def check_lm_is_there(checkpoint: Checkpoint) -> None:
+    """A folder that is gone would be taken for the name of a model on the hub."""
+    header = checkpoint.header
+    was_a_folder = "lm" in header.nearby
+    if was_a_folder and not os.path.isdir(header.settings["lm"]):
+        cause = f"the language model is no longer in {header.settings['lm']}"
+        raise UserError(f"{cause}; name its folder with --lm.")
+
+
+def check_backbone(config: Config) -> None:
+    """Refuse a backbone that does not exist, or whose weights cannot be downloaded."""
+    if not config.video:
+        return
+    name = config.backbone
+    with hub.loading(f"the backbone {name}"):
+        if name.startswith("timm/"):
+            import timm  # only here, because the paper's network does not need it
+
+            timm.get_pretrained_cfg(name.removeprefix("timm/"), allow_unregistered=False)
+            return
+
+        known = torchvision.models.list_models(torchvision.models)
+        if name not in known or not name.startswith(TORCHVISION_FAMILIES):
+            cause = f"the backbone {name} is none of torchvision's ResNets"
+            raise UserError(f"{cause}; give one of timm's models as timm/NAME.")
+        if config.imagenet:
+            imagenet_file(name)

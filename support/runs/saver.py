@@ -1,0 +1,134 @@
+"""A run's two checkpoints: best.safetensors, and last.safetensors, from which it resumes."""
+
+import math
+import time
+from pathlib import Path
+
+from torch import Tensor
+
+from model import MMSLT
+from support import files, ranks
+from support.console import LEADER
+from support.errors import UserError
+from support.runs import checkpoint, optimizers, weights
+from support.runs.checkpoint import Checkpoint
+from support.runs.header import Header, Progress
+from support.runs.lineage import START_AGAIN, Lineage
+from support.runs.optimizers import Part
+from support.runs.options import RunOptions
+
+
+class Saver:
+    """`changed` names the tensors that the run's parent has given other values."""
+
+    def __init__(
+        self,
+        args: RunOptions,
+        model: MMSLT,
+        parts: dict[str, Part],
+        lineage: Lineage,
+        changed: set[str],
+    ) -> None:
+        self.args = args
+        self.model = model
+        self.parts = parts
+        self.lineage = lineage
+        self.folder = args.folder(args.stage)
+        self.best_path = self.folder / "best.safetensors"
+        self.last_path = args.last_checkpoint()
+        self.best_merit = -math.inf
+        self.saved_at = time.monotonic()
+        # A tensor of the language model is saved from its first change on, even if frozen later.
+        self.changed = set(changed)
+
+    def note_what_trains(self) -> None:
+        self.changed |= weights.trainable_names(self.model)
+
+    def weights(self) -> dict[str, Tensor]:
+        return weights.to_save(self.model, self.changed)
+
+    def minutes_since_save(self) -> float:
+        return (time.monotonic() - self.saved_at) / 60
+
+    def save(self, reached: Progress, merit: float | None = None) -> bool:
+        """Write `last`, and `best` too if no merit was higher so far. Returns whether it is best.
+
+        `merit` is that of these very weights, so there is none in the middle of an epoch.
+        """
+        is_best = merit is not None and merit >= self.best_merit
+        if merit is not None:
+            self.best_merit = max(merit, self.best_merit)
+
+        if LEADER:
+            tensors = self.weights()
+            self.lineage.ancestors.append(checkpoint.checksum(tensors))
+            # `last` comes first, because `best` can be made from it.
+            with_optimizers = tensors | optimizers.tensors_of(self.parts, self.model)
+            header = self.header(reached, merit, self.parts)
+            checkpoint.write(self.last_path, with_optimizers, header)
+            if is_best:
+                checkpoint.write(self.best_path, tensors, self.header(reached, merit, parts={}))
+        self.saved_at = time.monotonic()
+        return is_best
+
+    def header(self, reached: Progress, merit: float | None, parts: dict[str, Part]) -> Header:
+        return Header(
+            stage=self.args.stage,
+            settings=self.lineage.settings,
+            run_flags=self.lineage.run_flags,
+            lm=self.model.lm.origin.fingerprint,
+            progress=reached,
+            epoch=len(reached.history),
+            score=merit,
+            best_score=self.best_merit,
+            parts=optimizers.plain_state_of(parts),
+            identity=self.lineage.identity,
+            ancestors=self.lineage.ancestors,
+            seen=self.lineage.seen,
+        )
+
+    def resume(self) -> Progress:
+        """Restore the model and the parts from the folder. Returns how far the run had come."""
+        last = self.read(self.last_path)
+        best = self.read(self.best_path)
+        if best is not None and best.header.score is not None:
+            self.best_merit = best.header.score
+        if last is None or last.header.progress is None:
+            return self.progress_without_last(best)
+
+        self.changed |= weights.load(last, self.model)
+        self.changed |= last.tensors.keys()
+        optimizers.restore(self.parts, last, self.model)
+        reached = last.header.progress
+
+        merit = last.header.score
+        last_is_best = merit is not None and merit == last.header.best_score
+        best_is_current = best is not None and best.header.epoch == len(reached.history)
+        if last_is_best and not best_is_current:  # `best` was deleted, or not yet written
+            self.save(reached, merit)
+        elif reached.history and best is None:
+            raise UserError(
+                f"{self.folder} lacks its best.safetensors; put it back, or copy last.safetensors "
+                "to that name, to choose only among the epochs from there on."
+            )
+        return reached
+
+    def progress_without_last(self, best: Checkpoint | None) -> Progress:
+        """That of a new run, or of a finished one, which needs no `last`."""
+        history = ranks.from_first(files.read_log(self.folder))
+        if best is None and not history:
+            return Progress()
+        if best is not None and len(history) == self.args.epochs:
+            return Progress(step=history[-1]["step"], history=history)
+        cause = f"{self.folder} lacks the last.safetensors to go on from"
+        raise UserError(f"{cause}; put it back, {START_AGAIN}.")
+
+    def read(self, path: Path) -> Checkpoint | None:
+        """A checkpoint in the folder, if it is there. It must be of this run."""
+        found = None
+        if LEADER and path.exists():
+            found = Checkpoint.read(path, self.args.stage)
+        saved: Checkpoint | None = ranks.from_first(found)
+        if saved is not None:
+            self.lineage.adopt(saved)
+        return saved

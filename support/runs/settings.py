@@ -1,0 +1,162 @@
+"""Settling a command's options, once, before its work.
+
+A flag on the command line wins. Then comes the setting of the checkpoint that the command starts
+from, and last the default. To type a flag with the value that it has anyway changes nothing.
+"""
+
+import os
+from collections.abc import Iterable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from model import NetworkOptions
+from support import cli, files
+from support.console import say
+from support.errors import UserError
+from support.options import DataOptions, TranslationOptions, flag
+from support.reading.annotations import parse_columns
+from support.runs.checkpoint import PATHS, Checkpoint
+from support.runs.network import check_lm_is_there
+from support.runs.options import RunOptions
+from support.runs.parent import Parent
+
+AnyOptions = TypeVar("AnyOptions", bound=DataOptions)
+Training = TypeVar("Training", bound=RunOptions)
+Translating = TypeVar("Translating", bound=TranslationOptions)
+
+NETWORK = [field.name for field in fields(NetworkOptions)]
+DATA = ["data", "frames", "columns", "fps", "lang", "descriptions_from", "limit"]
+
+
+def settle_stage_1(
+    options: type[Training], argv: list[str], doc: str | None
+) -> tuple[Training, Parent | None]:
+    """The options of pretrain.py, and the checkpoint of --init-from, if that is given."""
+    args = cli.parse(options, argv, doc)
+    if args.init_from:
+        return settle_warm_start(args, cli.typed_flags(argv))
+    args.check()
+    return args, None
+
+
+def settle_stage_2(
+    options: type[Training], argv: list[str], doc: str | None
+) -> tuple[Training, Parent | None]:
+    """The options of finetune.py, and the checkpoint that it starts from, if any."""
+    args = cli.parse(options, argv, doc)
+    typed = cli.typed_flags(argv)
+    named = vars(args)["checkpoint"]  # these two flags are in finetune.py, which is not imported
+    from_scratch = vars(args)["from_scratch"]
+
+    if args.init_from:
+        if named or from_scratch:
+            cause = "--init-from takes the place of stage 1"
+            raise UserError(f"{cause}, so leave out --checkpoint and --from-scratch.")
+        return settle_warm_start(args, typed)
+    if from_scratch:
+        args.check()
+        return args, None
+
+    checkpoint = read_stage_1(args, named)
+    args = inherit_network(args, typed, checkpoint)
+    args = inherit(args, typed, checkpoint.header.settings, ["seed", "skip_bad_clips"])
+    args = inherit_data(args, typed, checkpoint)
+    args.check()
+    return args, Parent(checkpoint, args)
+
+
+def settle_warm_start(args: Training, typed: set[str]) -> tuple[Training, Parent]:
+    """--init-from hands down its network, and nothing about its data."""
+    checkpoint = Checkpoint.read(str(args.init_from))
+    args = inherit_network(args, typed, checkpoint)
+    args.check()
+    return args, Parent(checkpoint, args)
+
+
+def read_stage_1(args: RunOptions, named: str | None) -> Checkpoint:
+    """The checkpoint of --checkpoint, or else the best of a stage 1 that has finished."""
+    if named:
+        # Stage 2's own last checkpoint can stand in for a stage 1 that is gone.
+        is_own = Path(named).resolve() == args.last_checkpoint().resolve()
+        return Checkpoint.read(named, "finetune" if is_own else "pretrain")
+
+    path = args.best_checkpoint("pretrain")
+    checkpoint = Checkpoint.read(path, "pretrain")
+    done = len(files.read_log(path.parent))
+    due = checkpoint.header.settings["epochs"]
+    if 0 < done < due:
+        advice = f"finish it, or start from its best so far with --checkpoint {path}"
+        raise UserError(f"stage 1 has done {done} of its {due} epochs; {advice}.")
+    return checkpoint
+
+
+def settle_evaluation(args: Translating, typed: set[str]) -> tuple[Translating, Checkpoint]:
+    checkpoint = read_stage_2(args)
+    return inherit_data(args, typed, checkpoint), checkpoint
+
+
+def settle_translation(args: Translating, typed: set[str]) -> tuple[Translating, Checkpoint]:
+    """The clips to translate count as other data than the checkpoint's."""
+    checkpoint = read_stage_2(args)
+    return inherit_for_other_data(args, typed, checkpoint, ["columns", "fps"]), checkpoint
+
+
+def read_stage_2(args: TranslationOptions) -> Checkpoint:
+    return Checkpoint.read(args.checkpoint or args.best_checkpoint("finetune"), "finetune")
+
+
+def inherit_network(args: Training, typed: set[str], checkpoint: Checkpoint) -> Training:
+    if "lm" not in typed:
+        check_lm_is_there(checkpoint)
+    return inherit(args, typed, checkpoint.header.settings, NETWORK)
+
+
+def inherit_data(args: AnyOptions, typed: set[str], checkpoint: Checkpoint) -> AnyOptions:
+    settings = checkpoint.header.settings
+    if "data" in typed and not is_same("data", args.data, settings.get("data")):
+        names = [name for name in DATA if name != "frames"]  # other data has its own clips
+        return inherit_for_other_data(args, typed, checkpoint, names)
+
+    args = inherit(args, typed, settings, DATA)
+    if args.columns == settings.get("columns"):
+        # The run may itself have taken them from one on other data.
+        args = replace(args, fallbacks=frozenset({"columns"}))
+    return args
+
+
+def inherit_for_other_data(
+    args: AnyOptions, typed: set[str], checkpoint: Checkpoint, names: list[str]
+) -> AnyOptions:
+    """What the checkpoint says of its own data is only a fallback for this."""
+    settings = dict(checkpoint.header.settings)
+    if settings.get("columns") and "columns" not in typed:
+        # That its table's times were ignored, by "start=,end=", says nothing of another table's.
+        columns = parse_columns(settings["columns"])
+        settings["columns"] = ",".join(f"{role}={name}" for role, name in columns.items() if name)
+
+    args = inherit(args, typed, settings, names)
+    return replace(args, fallbacks=frozenset({"columns", "fps", "lang"} - typed))
+
+
+def inherit(
+    args: AnyOptions, typed: set[str], settings: dict[str, Any], names: Iterable[str]
+) -> AnyOptions:
+    """`args` with these of the settings, except for those that were typed. It names overrides."""
+    inherited = {}
+    for name in names:
+        if name not in settings:
+            continue
+        value = getattr(args, name)
+        if name not in typed:
+            inherited[name] = settings[name]
+        elif not is_same(name, value, settings[name]):
+            say(f"{flag(name, value)} overrides the checkpoint's {name} ({settings[name]}).")
+    return replace(args, **inherited)
+
+
+def is_same(name: str, value: Any, stored: Any) -> bool:
+    """Whether a flag has the checkpoint's value. There are many ways to write one folder."""
+    if name in PATHS and value and stored:
+        return os.path.realpath(value) == os.path.realpath(stored)
+    return value == stored

@@ -1,0 +1,1 @@
+"""What surrounds a score: files of sentences, intervals and the report."""

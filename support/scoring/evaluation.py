@@ -1,0 +1,147 @@
+"""The evaluation of a checkpoint on a split: its clips, what the model has seen, and its files."""
+
+import json
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Generic
+
+from model import MMSLT
+from support import files, ranks
+from support.console import LEADER, say
+from support.descriptions.sources import Descriptions, open_descriptions
+from support.language import Tokenizer
+from support.reading.annotations import SPLITS
+from support.reading.corpus import Corpus
+from support.runs.network import load_network
+from support.runs.settings import Translating, settle_evaluation
+from support.scoring import report
+from support.scoring.results import Provenance, Result
+from support.scoring.sentences import Sentences
+from support.scoring.text import Convention
+
+
+class Evaluation(Generic[Translating]):
+    """`args` is evaluate.py's Options, and `typed` names those that were on the command line."""
+
+    def __init__(self, args: Translating, typed: set[str], split: str) -> None:
+        ranks.start()
+        self.args, self.checkpoint = settle_evaluation(args, typed)
+        self.descriptions_from: str | None = vars(self.args)["descriptions_from"]
+        self.split = split
+
+        self.corpus = Corpus(self.args)
+        self.lang = self.corpus.lang
+        clips = self.corpus.clips([split], scored=True) if LEADER else []
+        self.clips = ranks.from_first(clips)
+
+        texts = [clip.text for clip in self.clips]
+        names = [clip.name for clip in self.clips]
+        self.references = Sentences(texts, names, f"the {split} split")
+
+    def load_network(self) -> tuple[MMSLT, Tokenizer]:
+        clips = f"{len(self.clips)} {self.split} clips of {self.args.data}"
+        say(f"Translating {clips} with {self.checkpoint.path}.")
+        return load_network(self.checkpoint, self.args.lm, self.lang)
+
+    def descriptions_for(self, model: MMSLT) -> Descriptions | None:
+        """Only a model without a mapper needs them (Table 3, rows 2 and 4)."""
+        if model.config.mapper or not model.config.descriptions:
+            return None
+        descriptions = open_descriptions(self.descriptions_from, self.args.out)
+        descriptions.check(self.clips)
+        return descriptions
+
+    def provenance(self) -> Provenance:
+        seen = self.count_seen()
+        header = self.checkpoint.header
+        return Provenance(
+            seen=seen,
+            warning=self.warning(seen),
+            split=self.split,
+            data=self.args.data,
+            beams=self.args.beams,
+            max_new_tokens=self.args.max_new_tokens,
+            step=header.progress.step if header.progress else None,
+            weights=header.ancestors[-1] if header.ancestors else None,
+            stage_1=header.ancestors[0] if header.ancestors else None,
+            skipped=[entry.name for entry in self.corpus.skipped],
+            checkpoint=str(self.checkpoint.path),
+        )
+
+    def count_seen(self) -> dict[str, int] | None:
+        """How many of the clips were, by their content, in each earlier split of the checkpoint."""
+        seen = self.checkpoint.header.seen
+        if seen is None:  # the authors' checkpoint, or one of format 1
+            return None
+        counts = {}
+        for earlier in SPLITS[: SPLITS.index(self.split)]:
+            stamps = set(seen[earlier])
+            counts[earlier] = sum(clip.stamp in stamps for clip in self.clips)
+        return counts
+
+    def warning(self, seen: dict[str, int] | None) -> str | None:
+        warnings = []
+        if self.args.limit:
+            warnings.append(f"Only a trial, on at most {self.args.limit} clips a split.")
+
+        overlaps = [f"{n} were in its {split} split" for split, n in (seen or {}).items() if n]
+        if overlaps:
+            some = f"some of these {len(self.clips)} clips ({' and '.join(overlaps)})"
+            warnings.append(f"Not a held-out score: the model has seen {some}.")
+        return " ".join(warnings) or None
+
+    def save(
+        self,
+        result: Result,
+        hypotheses: list[str],
+        convention: Convention,
+        preview: report.Preview | None,
+    ) -> Result:
+        """Write the files of OUT/eval. Returns the result with its provenance."""
+        provenance = self.provenance()
+        result = replace(result, provenance=provenance)
+        if not LEADER:
+            return result
+
+        examples = report.examples(self.clips, hypotheses, result, convention)
+        captions = report.Captions(self.descriptions_from, self.args.out)
+        contents = {
+            ".txt": self.named_lines(hypotheses),
+            ".ref.txt": self.named_lines(self.references.texts),
+            ".html": report.page(result, provenance, examples, captions, preview),
+            ".json": json.dumps(result.to_json(), indent=2) + "\n",
+        }
+        stem = self.args.folder("eval") / self.split
+        with files.lock(stem.parent):
+            keep_earlier_result(stem, contents)
+            for suffix, content in contents.items():
+                files.write(stem.with_suffix(suffix), content)
+        say(f"Wrote {stem}.json, the translations in {stem}.txt and the report {stem}.html.")
+        return result
+
+    def named_lines(self, texts: list[str]) -> str:
+        pairs = zip(self.clips, texts, strict=True)
+        return "".join(f"{clip.name}\t{text}\n" for clip, text in pairs)
+
+
+def keep_earlier_result(stem: Path, contents: dict[str, str]) -> None:
+    """If the result in the folder differs from these contents, give it a name of its own."""
+    earlier = {}
+    for suffix in contents:
+        if stem.with_suffix(suffix).exists():
+            earlier[suffix] = files.read_text(stem.with_suffix(suffix))
+    differing = {suffix for suffix in earlier if earlier[suffix] != contents[suffix]}
+    if ".json" not in earlier or differing <= {".html"}:
+        return
+
+    stored = json.loads(earlier[".json"])
+    checksum = zlib.crc32((earlier[".json"] + earlier.get(".txt", "")).encode())
+    checkpoint = Path(stored["checkpoint"]).stem
+    label = f"{checkpoint}-beams{stored['beams']}-bleu{stored['bleu4']:.2f}-{checksum:08x}"
+    for suffix, content in earlier.items():
+        files.write(stem.with_name(f"{stem.name}.{label}{suffix}"), content)
+    say(f"The earlier result is now {stem}.{label}.*")
+
+    # The JSON is written last, so it never stands beside the files of another result.
+    stem.with_suffix(".json").unlink()

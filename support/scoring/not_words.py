@@ -1,0 +1,73 @@
+"""What programs write around a sentence. If both files had it, it would count as matching."""
+
+import re
+import unicodedata
+from pathlib import Path
+
+from support.errors import UserError
+from support.reading.video import VIDEO_SUFFIXES
+
+SUFFIX = "(?i:" + "|".join(re.escape(suffix) for suffix in VIDEO_SUFFIXES) + r")\b"
+LABEL = r"(?i:id|name|video|text|sentence|pred\w*|hyp\w*|ref\w*|translation|target|truth|output)"
+LABEL_END = r" *(:(?!\d\d\b)|=|-?>)"  # a colon that is not that of 10:30, or = or ->
+
+# Each kind, with its patterns, and for each an example.
+PATTERNS = {
+    "markup": [
+        r"^<(?!unk>)[^>]*>",  # <seg id="1">
+        r"<(?!unk>)/?\w+>",  # </s>
+        r"\[[A-Z]+\]",  # [SEP]
+        r"\b[a-z]{2}_[A-Z]{2}\b",  # de_DE
+    ],
+    "JSON": [
+        r"""^[\[{](\s*["'{\[].*)?$""",  # {"id": 1, ...
+        r"^[\]}],?$",  # },
+        r'^".*",?$',  # "a whole line in quotes",
+        r'^"[^"]*":',  # "key": ...
+    ],
+    "a label": [
+        rf"^[\w-]+( [\w-]+)?{LABEL_END}",  # Ground Truth:
+        rf"^(\S+ ){{2,4}}{LABEL}{LABEL_END}",  # Sample 1 prediction:
+        r"^\[[^]]*\]",  # [pred]
+    ],
+    "an id": [
+        rf"\S*{SUFFIX}",  # a.mp4
+        r"^\S*(_|\d[.):,;](?!\d)|\w-\w*\d|-->)\S*",  # a_1, or 1., or utt-1
+        r"\(\S*\d\S*\)$",  # (a1), at the end
+        r"^(0\d|#\d|\d{4})\S*",  # 01, or #1, or 1017
+        r"^[A-Za-z]+\d+(?= \D*$)",  # clip1
+        r"^(?a:[\w-]+),(?=[^\s\d])",  # the first cell of a CSV row
+    ],
+    "a further column": [
+        r"\S*\t\S*",  # anything after a tab
+        r"^-?\d+\.\d+$",  # a score on its own
+    ],
+}
+MAX_LOOKED_AT = 999  # characters of a line
+
+
+def check_only_words(texts: list[str], path: Path) -> None:
+    """Refuse a file in which over two thirds of the lines hold one of these kinds."""
+    lines = [unicodedata.normalize("NFKC", text[:MAX_LOOKED_AT]) for text in texts if text]
+    for kind, patterns in PATTERNS.items():
+        pattern = re.compile("|".join(patterns))
+        matches = [pattern.search(line) for line in lines]
+        examples = [match[0] for match in matches if match]
+        if kind == "an id":
+            examples += line_numbers(lines)
+
+        if len(examples) > 2 * len(lines) / 3:
+            raise UserError(
+                f"most lines of {path} hold {kind}, such as {examples[0][:60]!r}; leave only the "
+                "sentences, or put them in a table with the columns video and text."
+            )
+
+
+def line_numbers(lines: list[str]) -> list[str]:
+    """The first words that are their own lines' numbers, counted from 0 or from 1."""
+    numbers = []
+    for index, line in enumerate(lines):
+        first_word = line.split()[0]
+        if first_word in (str(index), str(index + 1)):
+            numbers.append(first_word)
+    return numbers

@@ -1,0 +1,92 @@
+"""A score with all that is needed to publish it, as text and as JSON."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from support.console import LEADER
+from support.scoring.significance import Difference, Interval
+
+METRICS = {
+    "bleu1": "BLEU-1",
+    "bleu2": "BLEU-2",
+    "bleu3": "BLEU-3",
+    "bleu4": "BLEU-4",
+    "rouge_l": "ROUGE-L",
+}
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What was evaluated, and on what."""
+
+    seen: dict[str, int] | None  # how many of the clips were in the checkpoint's earlier splits
+    warning: str | None
+    split: str
+    data: str
+    beams: int
+    max_new_tokens: int
+    step: int | None
+    weights: int | None  # their checksum
+    stage_1: int | None  # the checksum of the weights that the run started from
+    skipped: list[str]
+    checkpoint: str
+
+
+@dataclass(frozen=True)
+class Result:
+    scores: dict[str, float]
+    intervals: dict[str, Interval]
+    comparison: dict[str, Difference] | None  # with --compare
+    sentence_rouge: list[float]  # each sentence's ROUGE-L, from 0 to 1
+    lang: str | None
+    signature: str  # sacreBLEU's
+    convention: str
+    provenance: Provenance | None = None  # two files of sentences have none
+
+    @property
+    def sentences(self) -> int:
+        return len(self.sentence_rouge)
+
+    def to_json(self) -> dict[str, Any]:
+        stored: dict[str, Any] = {
+            **self.scores,
+            "intervals": self.intervals,
+            "sentences": self.sentences,
+            "lang": self.lang,
+            "signature": self.signature,
+            "convention": self.convention,
+        }
+        if self.comparison is not None:
+            stored["comparison"] = {name: asdict(each) for name, each in self.comparison.items()}
+        if self.provenance is not None:
+            stored |= asdict(self.provenance)
+            if self.provenance.warning is None:
+                del stored["warning"]
+        return stored
+
+    def summary(self) -> str:
+        lines = [self.score_line(name) for name in METRICS]
+
+        count = f"{self.sentences} sentences"
+        if self.provenance and self.provenance.skipped:
+            count += f", {len(self.provenance.skipped)} more left out"
+        lines.append(f"{count}; {self.convention}")
+        lines.append(self.signature)
+        if self.provenance and self.provenance.warning:
+            lines.append(self.provenance.warning)
+        return "\n".join(lines)
+
+    def score_line(self, name: str) -> str:
+        low, high = self.intervals[name]
+        line = f"{METRICS[name]:8}{self.scores[name]:6.2f}   95% interval {low:6.2f} to {high:6.2f}"
+        if self.comparison is not None:
+            versus = self.comparison[name]
+            line += f"   other {versus.other:6.2f}, difference {versus.difference:+.2f}"
+            line += f", p = {versus.p:.3f}"
+        return line
+
+
+def print_result(result: Result, as_json: bool) -> None:
+    if LEADER:
+        print(json.dumps(result.to_json()) if as_json else result.summary())

@@ -1,0 +1,61 @@
+"""Batches of clips to translate: as large as memory allows, and split when one goes wrong."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from support.errors import UserError, is_out_of_memory
+from support.speed import memory
+
+Result = TypeVar("Result")
+Group = list[int]  # the indices of the clips in one batch
+
+FRAMES_SHARE = 0.08  # of the device's memory, for the frames of one batch
+
+
+def group_by_length(lengths: list[int], batch_size: int, image_size: int) -> list[Group]:
+    """Clips of like lengths go together, so that there is little padding."""
+    max_frames = FRAMES_SHARE * memory.device_bytes() / memory.input_bytes(image_size)
+    groups: list[Group] = []
+    frames = 0  # in the last group
+    for i in sorted(range(len(lengths)), key=lambda i: lengths[i]):
+        if not groups or len(groups[-1]) == batch_size or frames + lengths[i] > max_frames:
+            groups.append([])
+            frames = 0
+        groups[-1].append(i)
+        frames += lengths[i]
+    return groups
+
+
+def run_in_groups(
+    run: Callable[[list[Group]], Iterator[list[Result]]], groups: list[Group]
+) -> list[Result | UserError]:
+    """The result of each clip, or its error, in the order of the indices.
+
+    run(groups) yields the results of one group after another. If a group fails, it is halved, and
+    `run` starts again from there. So an error ends up with the one clip that causes it.
+    """
+    results: dict[int, Result | UserError] = {}
+    waiting = list(groups)
+    while waiting:
+        try:
+            for group_results in run(list(waiting)):
+                results.update(zip(waiting.pop(0), group_results, strict=True))
+        except UserError as error:
+            failed = waiting.pop(0)
+            if len(failed) == 1:
+                results[failed[0]] = error.with_traceback(None)  # which would hold on to the frames
+            else:
+                waiting = halves(failed) + waiting
+        except RuntimeError as error:
+            if len(waiting[0]) == 1 or not is_out_of_memory(error):
+                raise
+            # The later groups have longer clips, so they would not fit either.
+            waiting = [half for group in waiting for half in halves(group)]
+    return [results[i] for i in sorted(results)]
+
+
+def halves(group: Group) -> list[Group]:
+    if len(group) == 1:
+        return [group]
+    middle = len(group) // 2
+    return [group[:middle], group[middle:]]

@@ -1,0 +1,120 @@
+"""Running the backbone on a few frames at a time: the activations of 16 clips would take 37 GB."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from support.speed import allocator
+
+# Which of its activations a chunk keeps. The backward pass computes the others again.
+Keeps = Literal["all", "convolutions", "none"]
+EVAL_CHUNK = {"cuda": 128, "cpu": 8}  # frames. A CPU is fastest on what fits its cache.
+LAYOUT = torch.channels_last  # convolutions are fastest with a pixel's channels side by side
+
+
+class InChunks(nn.Module):
+    """Takes the place of a backbone. Its attributes and its state_dict are the backbone's.
+
+    A backbone treats each frame on its own, so only BatchNorm can tell the chunks from the whole.
+    plan(N) says, for each chunk of a training step of N frames, what it keeps.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        plan: Callable[[int], list[Keeps]] | None = None,
+        max_eval_frames: float = math.inf,
+        max_heap_bytes: float = math.inf,
+    ) -> None:
+        super().__init__()
+        self.network = network.to(memory_format=LAYOUT)  # type: ignore[call-overload]
+        self.plan = plan
+        self.max_eval_frames = max_eval_frames
+        self.max_heap_bytes = max_heap_bytes
+        self.register_state_dict_post_hook(hide_wrapper)
+        self.register_load_state_dict_pre_hook(show_wrapper)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("network"), name)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """(N, 3, S, S) -> (N, C)"""
+        if self.training and self.plan is not None:
+            return self.forward_by_plan(pixels, self.plan(len(pixels)))
+        if self.training:
+            return self.run(pixels)
+        size = int(min(EVAL_CHUNK["cuda" if pixels.is_cuda else "cpu"], self.max_eval_frames))
+        return torch.cat([self.run(chunk) for chunk in pixels.split(size)])
+
+    def forward_by_plan(self, pixels: Tensor, plan: list[Keeps]) -> Tensor:
+        """Chunk i is every n-th frame from i on, so that its BatchNorm sees all the clips."""
+        n = len(plan)
+        outputs = []
+        for i, keeps in enumerate(plan):
+            self.limit_heap()
+            # Each chunk casts the weights for itself, as it will if it is computed again.
+            torch.clear_autocast_cache()
+            output = self.run_chunk(pixels[i::n], keeps, is_last=i == n - 1)
+            if output.requires_grad:
+                output.register_hook(self.limit_heap)  # called as its backward pass starts
+            outputs.append(output)
+
+        V = outputs[0].new_empty(len(pixels), *outputs[0].shape[1:])
+        for i, output in enumerate(outputs):
+            V[i::n] = output
+        return V
+
+    def run_chunk(self, pixels: Tensor, keeps: Keeps, is_last: bool) -> Tensor:
+        """Only the last chunk, which always keeps all, moves BatchNorm's running statistics."""
+        if keeps == "all":
+            return self.run(pixels, update_statistics=is_last)
+
+        run = functools.partial(self.run, update_statistics=False)
+        if keeps == "none":
+            return checkpoint(run, pixels, use_reentrant=False)
+        contexts = functools.partial(create_selective_checkpoint_contexts, is_costly_convolution)
+        return checkpoint(run, pixels, use_reentrant=False, context_fn=contexts)
+
+    def run(self, pixels: Tensor, update_statistics: bool = True) -> Tensor:
+        pixels = pixels.contiguous(memory_format=LAYOUT)
+        if update_statistics:
+            return self.network(pixels)
+        # BatchNorm is given copies to update. With none at all, SyncBatchNorm fails under autocast.
+        copies = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
+        return torch.func.functional_call(self.network, copies, pixels)
+
+    def limit_heap(self, gradient: Tensor | None = None) -> None:
+        if self.max_heap_bytes < math.inf:
+            allocator.give_back_above(self.max_heap_bytes)
+
+
+def is_costly_convolution(context: object, operator: object, *args: Any, **options: Any) -> bool:
+    """Whether a chunk that keeps its "convolutions" keeps the output of this operator."""
+    if operator is not torch.ops.aten.convolution.default:
+        return False
+    image, _, bias = args[:3]
+    is_first_layer = image.shape[1] == 3  # whose output is large, and cheap to compute again
+    has_bias = bias is not None  # then no BatchNorm follows, and a ReLU may overwrite the output
+    return not is_first_layer and not has_bias
+
+
+def hide_wrapper(module: nn.Module, tensors: dict[str, Tensor], prefix: str, *_: object) -> None:
+    rename(tensors, old_prefix=f"{prefix}network.", new_prefix=prefix)
+
+
+def show_wrapper(module: nn.Module, tensors: dict[str, Tensor], prefix: str, *_: object) -> None:
+    rename(tensors, old_prefix=prefix, new_prefix=f"{prefix}network.")
+
+
+def rename(tensors: dict[str, Tensor], old_prefix: str, new_prefix: str) -> None:
+    for name in list(tensors):
+        if name.startswith(old_prefix):
+            tensors[new_prefix + name.removeprefix(old_prefix)] = tensors.pop(name)

@@ -1,0 +1,36 @@
+"""A copy of a trained network that computes the same, faster, and cannot be trained."""
+
+import copy
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from model import MMSLT
+from support.speed.chunks import InChunks
+from support.speed.linear import replace_linears
+from support.speed.search import share_among_beams
+
+
+@torch.no_grad()
+def for_inference(model: MMSLT) -> MMSLT:
+    """It is in eval mode. It shares the language model's weights with `model`, and changes none."""
+    shared = {id(weight): weight for weight in model.lm.parameters()}
+    fast = copy.deepcopy(model, memo=shared).eval()
+
+    merge_lora(fast.lm)
+    replace_linears(fast.lm)
+    share_among_beams(fast.psi_dec)
+    if fast.psi_vis is not None and not isinstance(fast.psi_vis.backbone, InChunks):
+        fast.psi_vis.backbone = InChunks(fast.psi_vis.backbone).eval()
+    return fast
+
+
+def merge_lora(lm: nn.Module) -> None:
+    """Put one plain layer, W + (α/r) B A, in the place of each adapted one."""
+    for name, layer in list(lm.named_modules()):
+        if isinstance(layer, LoraLayer):
+            plain = layer.get_base_layer()
+            plain.weight = nn.Parameter(plain.weight.clone())  # peft merges in place
+            layer.merge()
+            lm.set_submodule(name, plain)
