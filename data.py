@@ -56,25 +56,25 @@ class Batch:
 
 
 class ClipDataset(Dataset[Sample]):
-    """With a `seed`, the clips are augmented. With `thin`, none has over MAX_FRAMES (500)."""
+    """With an `augment_seed`, clips are augmented. With `thin`, none has over MAX_FRAMES (500)."""
 
     def __init__(
         self,
         clips: Sequence[Clip],
         config: Config,
         descriptions: Descriptions | None = None,
-        seed: int | None = None,
+        augment_seed: int | None = None,
         thin: bool = False,
     ) -> None:
         self.clips = clips
         self.config = config
         self.descriptions = descriptions
-        self.seed = seed
+        self.augment_seed = augment_seed
         self.thin = thin
         self.epoch = 0
-        # `load_frames`, which in training keeps a small data set in memory between epochs.
-        self.load_frames = FrameCache(load_frames, enabled=seed is not None)
-        # It tells the user, once, that clips are being resampled or cropped.
+        # In training, a data set that is small enough is decoded only in the first epoch.
+        self.cached_load_frames = FrameCache(load_frames, enabled=augment_seed is not None)
+        # The user is told, once, if clips have to be resampled or cropped.
         self.notices = Notices(config)
 
     def __len__(self) -> int:
@@ -85,7 +85,7 @@ class ClipDataset(Dataset[Sample]):
         used = frames_to_use(clip, self.config)
         if self.thin:
             used = thin_evenly(used)
-        frames, recorded = self.load_frames(clip, used, self.config)
+        frames, recorded = self.cached_load_frames(clip, used, self.config)
 
         D = None
         if self.descriptions is not None:
@@ -93,9 +93,9 @@ class ClipDataset(Dataset[Sample]):
             D = torch.from_numpy(self.descriptions.features(clip)[used])
 
         augmentation = None
-        if self.seed is not None:
+        if self.augment_seed is not None:
             # The draw follows from these three numbers, so a resumed run repeats it.
-            rng = np.random.default_rng([self.seed, self.epoch, i])
+            rng = np.random.default_rng([self.augment_seed, self.epoch, i])
             shape = crop_to_aspect(recorded, self.config.aspect)
             augmentation = draw_augmentation(shape, self.config.image_size, rng)
 
@@ -108,7 +108,7 @@ def frames_to_use(clip: Clip, config: Config) -> list[int]:
 
 
 def thin_evenly(indices: list[int]) -> list[int]:
-    """At most MAX_FRAMES of them, at even intervals. That bounds the memory of a training step."""
+    """At most MAX_FRAMES, at even intervals. The paper has no such bound on a step's memory."""
     count = min(len(indices), MAX_FRAMES)
     positions = np.linspace(0, len(indices) - 1, count)
     return [indices[round(position)] for position in positions]
@@ -145,7 +145,11 @@ def center_crop(images: Tensor, height: int, width: int) -> Tensor:
 
 
 def draw_augmentation(shape: Shape, S: int, rng: np.random.Generator) -> Tensor:
-    """One rotation, shift and crop for a whole clip. There is no flip: handedness matters."""
+    """One rotation, shift and crop for a whole clip. There is no flip: handedness matters.
+
+    Sec. A names only the library VIDAUG, and a probability of 0.5. In the authors' code, the
+    rotation and the shift each have that probability, and the crop is always at a random place.
+    """
     degrees = 0.0
     if rng.random() < 0.5:
         degrees = rng.uniform(-30, 30)
@@ -169,7 +173,8 @@ def affine_matrix(
     # The crop is a smaller square, around another centre.
     side = resized_side(S)
     scale = S / side
-    x, y = (2 * corner + S) / side - 1
+    centre = corner + S / 2  # in pixels
+    x, y = 2 * centre / side - 1  # from -1 to 1
     undo_crop = np.array([[scale, 0, x], [0, scale, y], [0, 0, 1]])
 
     # The shift is in pixels of the frame before it was resized, which has this `shape`.
@@ -177,7 +182,7 @@ def affine_matrix(
     dy = 2 * shift[1] / shape.height
     undo_shift = np.array([[1, 0, -dx], [0, 1, -dy], [0, 0, 1]])
 
-    # So is the rotation, and `aspect` makes up for the stretching to a square.
+    # The rotation also comes before the resizing, and `aspect` corrects for the stretch.
     cos = math.cos(math.radians(degrees))
     sin = math.sin(math.radians(degrees))
     aspect = shape.width / shape.height
@@ -246,7 +251,7 @@ def shuffled_groups(count: int, B: int, seed: int, epoch: int, step: int) -> lis
 
 def preview(config: Config, clip: Clip, seed: int | None) -> Tensor:
     """A clip's frames as the model gets them: augmented if there is a seed. (T, 3, S, S)"""
-    sample = ClipDataset([clip], config, seed=seed)[0]
+    sample = ClipDataset([clip], config, augment_seed=seed)[0]
     return collate([sample], config.image_size).frames.cpu()
 
 

@@ -45,15 +45,18 @@ class Options(TaskOptions):
     mllm: str = "llava-hf/llava-onevision-qwen2-7b-ov-hf"
     """The MLLM: a Hugging Face ID or a folder (Table 4)."""
     prompt: str = "3"
-    """The prompt p: 1 to 6 for those of Fig. 3 (Table 5), or your own text."""
+    """The prompt p: 1 to 6 for those of Fig. 3 (Table 5), or your own text. The paper's is 3:
+    "Describe only the motion and gestures of the person in the image focus on hands and face."
+    """
     max_new_tokens: int = 256
     """The longest description."""
     every: int = 1
-    """Describe only every Nth frame, and give the others their nearest description."""
+    """Describe only one frame in so many, and give the others their nearest description."""
     video_frames: int | None = None
-    """Describe each clip once, as a video of N frames (Table C.1)."""
+    """Describe each clip once, as a video of so many frames (Table C.1)."""
     frame_size: int | None = None
-    """Resize frames to N x N, or with 0 leave them. docs/data.md gives the default."""
+    """Resize frames to a square with this side, or with 0 leave them. By default, as in the paper,
+    PHOENIX14T's are left and CSL-Daily's get 256. Others shrink to the size the MLLM works at."""
     encoder: str = "google-bert/bert-base-cased"
     """ψ_de, which embeds the descriptions (Table 6)."""
     pooling: Literal["cls", "mean"] = "cls"
@@ -68,7 +71,10 @@ class Options(TaskOptions):
 
 
 class MLLM:
-    """Frames and the prompt p in, descriptions d out. `recipe` has the options above, settled."""
+    """Frames and the prompt p in, descriptions d out.
+
+    `recipe` holds the options above, with the prompt's text in the place of its number.
+    """
 
     def __init__(self, recipe: Recipe, device: torch.device) -> None:
         self.max_new_tokens = recipe.max_new_tokens

@@ -24,7 +24,8 @@ from support.scoring.results import Result, print_result
 from support.scoring.sentences import read_files, read_other_system
 from support.scoring.text import Convention, convention_for, with_period
 
-BETA = 1.2  # of ROUGE-L's F-measure. The paper says F1, but its numbers come from this value.
+BETA = 1.2  # of ROUGE-L's F-measure. The paper says F1, but the authors' code has this value.
+ROUGE_COLUMN = 10  # in the rows of `sentence_counts`
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ def evaluate_checkpoint(args: Options, typed: set[str]) -> None:
     other = read_other_system(args.compare, evaluation.references, args)
     convention = convention_for(references, args.tokenize)
 
-    # Translate.
+    # Translate each clip by Sec. A's beam search: 8 beams, and a length penalty of 1.
     model, tokenizer = evaluation.load_network()
     translator = Translator(
         model, tokenizer, args.max_new_tokens, args.beams, args.batch_size, args.workers
@@ -197,7 +198,7 @@ def full_result(
         scores=metrics(counts.sum(axis=0)),
         intervals=significance.intervals(counts, metrics),
         comparison=comparison,
-        sentence_rouge=counts[:, 10].tolist(),
+        sentence_rouge=counts[:, ROUGE_COLUMN].tolist(),
         lang=lang,
         signature=convention.signature,
         convention=convention.describe(period, BETA),

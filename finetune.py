@@ -83,15 +83,15 @@ def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor
         reduction="sum",
     )
 
-    # The ranks hold unequal numbers of tokens, and DDP will average over the ranks. So each
-    # divides by their average number, and then every token of the batch weighs the same.
+    # The ranks hold unequal numbers of tokens, and DDP will average over the ranks. So divide
+    # by the mean number of tokens on a rank. Then every token of the batch weighs the same.
     tokens_here = (labels != IGNORE).sum().reshape(1)
     tokens_by_rank = ranks.all_gather(tokens_here)
     return total / tokens_by_rank.float().mean()
 
 
 class SLT(nn.Module):
-    """A batch in, its losses out. It is a module so that DDP can wrap all that uses a weight."""
+    """A batch in, its losses out. It is a module because DDP tracks only a `forward`."""
 
     def __init__(self, model: MMSLT, tokenizer: Tokenizer, args: Options) -> None:
         super().__init__()
@@ -104,12 +104,12 @@ class SLT(nn.Module):
         out = self.model(**batch.inputs)  # F.2 lines 5-7
 
         # ψ_dec reads the true sentence, and after each token must predict the next. For mBART:
-        #     SL        </s>    de_DE   es      regnet          (</s> serves as ⟨BOS⟩)
-        #     labels    de_DE   es      regnet  </s>
-        SL, labels = self.tokenizer.teacher_forcing(batch.texts)  # both (B, U)
+        #     SL_in     </s>    de_DE   es      regnet     (</s> serves as ⟨BOS⟩)
+        #     labels    de_DE   es      regnet  </s>       (de_DE is the token for German)
+        SL_in, labels = self.tokenizer.teacher_forcing(batch.texts)  # both (B, U)
 
-        # F.2 line 8. It writes M̃, but as in the authors' code, ψ_dec attends to all steps of M.
-        logits = self.model.decode(out.M, out.mask, SL)  # (B, U, vocabulary)
+        # F.2 line 8. The paper passes the average M̃. Like the authors' code, we pass all of M.
+        logits = self.model.decode(out.M, out.mask, SL_in)  # (B, U, vocabulary)
 
         loss = translation_loss(logits, labels, self.args.label_smoothing)  # Eq. (7)
         return {"loss": loss}
@@ -118,13 +118,16 @@ class SLT(nn.Module):
 @cli.command
 def main(argv: list[str]) -> None:
     """Algorithm F.2."""
-    args, parent = settle_stage_2(Options, argv, __doc__)  # the parent is stage 1's checkpoint
+    # Parse the flags. `parent` is stage 1's checkpoint, which supplies those that were not typed.
+    args, parent = settle_stage_2(Options, argv, __doc__)
     device = ranks.start()
 
     # F.2 line 1: the clips SV and the sentences SL. Only an ablation needs descriptions too.
     needs_true_D = args.descriptions and not args.mapper  # Table 3, rows 2 and 4
     data = open_training_data(args, parent, with_descriptions=needs_true_D)
-    train_set = ClipDataset(data.train, data.config, data.descriptions, args.seed, thin=True)
+    train_set = ClipDataset(
+        data.train, data.config, data.descriptions, augment_seed=args.seed, thin=True
+    )
 
     # F.2 line 1: ψ_dec is as mBART was pre-trained, and the other parts are as stage 1 left them.
     torch.manual_seed(args.seed)
@@ -141,9 +144,9 @@ def main(argv: list[str]) -> None:
         restrict_vocabulary(model, tokenizer, tokenizer.tokens_in(data.train))
     slt = SLT(model, tokenizer, args).to(device)
 
-    # Refuse clips that are too long, and let ψ_vis take as many frames at a time as fit in memory.
+    # Refuse now any sentence or dev clip that is too long for the language model.
     longest = check_clips(data, model, tokenizer, frames_to_use)
-    fit_to_device(model, args, longest)
+    fit_to_device(model, args, longest)  # the ResNet runs in chunks if need be, as in stage 1
     batchnorm.synchronise(model)  # SyncBatchNorm, if there are several GPUs
 
     optimizer = torch.optim.AdamW(
@@ -184,7 +187,7 @@ def main(argv: list[str]) -> None:
                 state.end_step(losses)  # adds 1 to state.step
                 optimizer.zero_grad()
 
-            # F.2 line 12: the output is the epoch with the highest dev BLEU-4.
+            # F.2 line 12. Like the authors' code, we keep the epoch with the highest dev BLEU-4.
             scores, examples = validate(model, tokenizer, data, args)
             state.end_epoch(scores, merit=scores["dev_bleu4"], examples=examples)
 
@@ -193,7 +196,11 @@ def validate(
     model: MMSLT, tokenizer: Tokenizer, data: TrainingData, args: Options
 ) -> tuple[dict[str, float], list[tuple[str, str]]]:
     """Translate and score the dev split. Also returns three references, with their translations."""
-    batchnorm.copy_from_first_rank(model)
+    batchnorm.copy_from_first_rank(model)  # ranks on a CPU have no SyncBatchNorm, and drift apart
+
+    # translate.py runs an eval-mode copy of the model, in float32 and without gradients. It calls
+    # `encode` once. Then it calls `decode` for one token after another, each time on the 8
+    # likeliest sentences so far: Sec. A's beam search, with a length penalty of 1.
     translator = Translator(model, tokenizer, args.max_new_tokens, args.beams, workers=args.workers)
     hypotheses = translator.translate_split(data.dev, data.descriptions)
     references = [clip.text for clip in data.dev]

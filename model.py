@@ -14,7 +14,7 @@ Start reading at `MMSLT.encode`. The shape comments of all the files use these l
 The paper calls U "T̄", and uses N for the number of clips in the data set.
 
 Clips differ in length. So a batch holds their frames end to end, as N rows, with a list of each
-clip's T. They are padded only on leaving the adapter, and so no BatchNorm sees any padding.
+clip's T. They are padded to one length only at the adapter's end, after the last BatchNorm.
 """
 
 import copy
@@ -50,7 +50,7 @@ class NetworkOptions:
     mapper: bool = True
     """Give the adapter ψ_dm's prediction D̂. Without a mapper it gets the true D (Table 3)."""
     video: bool = True
-    """Use the video. Without it, only the true D is left (Table 4)."""
+    """Use the video. Without it there can be no mapper, and only the true D is left (Table 4)."""
     lora: Literal["both", "encoder", "decoder", "none"] = "both"
     """Where LoRA goes (Table C.3)."""
     temporal: Literal["joint", "separate"] = "joint"
@@ -81,6 +81,7 @@ class MMSLT(nn.Module):
 
     def __init__(self, config: Config, lm: PreTrainedModel) -> None:
         super().__init__()
+        assert config.video or not config.mapper, "ψ_dm needs the video"
         self.config = config
         C_bar = config.description_width
         C_prime = lm.config.d_model
@@ -106,7 +107,7 @@ class MMSLT(nn.Module):
         if config.lora in ("both", "decoder"):
             add_lora(self.psi_dec)
 
-        # τ of Eq. (5). It is learned as a logarithm, which keeps it positive.
+        # τ of Eq. (5). It starts at the authors' value, and is learned as a log to stay positive.
         self.log_tau = nn.Parameter(torch.tensor(0.07).log())
 
     @property
@@ -118,7 +119,7 @@ class MMSLT(nn.Module):
         return self.lm.get_decoder()
 
     def forward(self, *args: Any, **kwargs: Any) -> Output:
-        """To call the model is to encode. Both stages do that, and so does translation."""
+        """model(...) runs only `encode`. Stage 2 and translation then call `decode` themselves."""
         return self.encode(*args, **kwargs)
 
     def encode(self, frames: Tensor, lengths: list[int], D: Tensor | None = None) -> Output:
@@ -141,18 +142,24 @@ class MMSLT(nn.Module):
         V_and_D = torch.cat(features, dim=1)  # (N, C + C̄), V ⊕ D̂
         SE, mask = self.psi_ma(V_and_D, lengths)  # (B, T', C'), Eq. (3)
 
-        # SE goes in where the embeddings of a sentence's tokens would.
+        # SE goes in where the embeddings of a sentence's tokens would. mBART scales those by √C',
+        # but as in the authors' code, SE is not scaled.
         encoded = self.psi_enc(inputs_embeds=SE, attention_mask=mask)
         M = encoded.last_hidden_state  # (B, T', C'), Eq. (4)
         return Output(D_hat, SE, M, mask)
 
-    def decode(self, M: Tensor, mask: Tensor, SL: Tensor, **options: Any) -> Tensor:
-        """ψ_dec: after each token of SL, (B, U), the logits of the next, (B, U, vocabulary).
+    def decode(self, M: Tensor, mask: Tensor, SL_in: Tensor, **options: Any) -> Tensor:
+        """ψ_dec: after each token of SL_in, (B, U), the logits of the next, (B, U, vocabulary).
 
         Given `encoder_outputs`, the language model runs only its decoder and its output layer.
         Beam search calls this too, and passes its cache of earlier tokens in `options`.
         """
-        out = self.lm(encoder_outputs=(M,), attention_mask=mask, decoder_input_ids=SL, **options)
+        out = self.lm(
+            encoder_outputs=(M,),
+            attention_mask=mask,  # that of M. The decoder makes its own causal mask.
+            decoder_input_ids=SL_in,
+            **options,
+        )
         return out.logits
 
 
@@ -165,12 +172,16 @@ def mlp(width_in: int, width_hidden: int, width_out: int) -> nn.Sequential:
     )
 
 
-def add_lora(side: PreTrainedModel) -> None:
-    """In every attention, peft turns each frozen projection W x into W x + (α/r) B A x."""
+def add_lora(transformer: PreTrainedModel) -> None:
+    """In place, put two small trainable matrices beside each projection of each attention.
+
+    A frozen projection W x becomes W x + (α/r) · up(down(x)), where `down` has only r outputs.
+    `up` starts at zero, so at first nothing changes. r, α and the dropout are the authors'.
+    """
     projections = ["q_proj", "k_proj", "v_proj", "out_proj"]
     projections += ["q", "k", "v", "o"]  # T5's names for them
     lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=projections)
-    inject_adapter_in_model(lora, side)
+    inject_adapter_in_model(lora, transformer)
 
 
 def average(x: Tensor, mask: Tensor) -> Tensor:
@@ -239,24 +250,31 @@ class ModalityAdapter(nn.Module):
 
     def forward(self, x: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
         """(N, C + C̄) -> SE, (B, T', C'), padded to the longest clip, and its mask, (B, T')."""
-        inputs = x.split(self.widths, dim=1)  # in the paper, just x
-        outputs = []
-        for branch, columns in zip(self.branches, inputs, strict=True):
-            clips = columns.split(lengths)  # each (T, C + C̄)
-            clips = [repeat_edges(clip) for clip in clips]  # each (4⌈T/4⌉ + 16, C + C̄)
-            clips = branch(clips)  # each (T', C')
-            outputs.append(pad_sequence(clips, batch_first=True))  # (B, T', C')
-        SE = self.mlp(torch.cat(outputs, dim=2))
+        clips = [repeat_edges(clip) for clip in x.split(lengths)]  # each (4⌈T/4⌉ + 16, C + C̄)
+        if len(self.branches) == 1:
+            blocks = self.branches[0]
+            convolved = blocks(clips)  # each (T', C')
+        else:  # Table C.4
+            convolved = self.convolve_separately(clips)
+        SE = self.mlp(pad_sequence(convolved, batch_first=True))
 
-        real_steps = [x.new_ones(len(clip), dtype=torch.bool) for clip in clips]
+        real_steps = [x.new_ones(len(clip), dtype=torch.bool) for clip in convolved]
         mask = pad_sequence(real_steps, batch_first=True)  # pads with False
         return SE, mask
+
+    def convolve_separately(self, clips: list[Tensor]) -> list[Tensor]:
+        """Table C.4: V and D̂ each go through their own branch, and are joined again after it."""
+        C = self.widths[0]
+        V_clips = self.branches[0]([clip[:, :C] for clip in clips])
+        D_clips = self.branches[1]([clip[:, C:] for clip in clips])
+        return [torch.cat(pair, dim=1) for pair in zip(V_clips, D_clips, strict=True)]
 
 
 def repeat_edges(clip: Tensor) -> Tensor:
     """Repeat a clip's first and last steps until it has 4⌈T/4⌉ + 16, as the authors' code does.
 
-    Each block takes t steps to (t - 4) / 2. So the two leave ⌈T/4⌉ + 1, however short the clip.
+    Each block turns t steps into (t - 4) / 2, so a short clip would otherwise vanish.
+    With k = ⌈T/4⌉, the steps now go 4k + 16 -> 2k + 6 -> k + 1, which is T'.
     """
     T = len(clip)
     to_multiple_of_4 = 4 * math.ceil(T / 4) - T

@@ -81,11 +81,11 @@ def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "
 
 
 def kl_distances(D_hat: Tensor, D: Tensor) -> Tensor:
-    """Table C.7: each frame's KL(softmax D ‖ softmax D̂), times C̄, which Eq. (6) divides by."""
+    """Table C.7: each frame's KL(softmax D ‖ softmax D̂)."""
     log_p = D.log_softmax(dim=1)
     log_q = D_hat.log_softmax(dim=1)
     divergences = (log_p.exp() * (log_p - log_q)).sum(dim=1)
-    return D.shape[1] * divergences
+    return D.shape[1] * divergences  # times C̄, to be on the scale of a sum of C̄ squares
 
 
 def similarity(M_tilde: Tensor, L_tilde: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ def alignment_loss(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor) -> Tensor:
 
 
 class MMLP(nn.Module):
-    """A batch in, its losses out. It is a module so that DDP can wrap all that uses a weight."""
+    """A batch in, its losses out. It is a module because DDP tracks only a `forward`."""
 
     def __init__(
         self, model: MMSLT, psi_te: TextEncoder, tokenizer: Tokenizer, args: Options
@@ -124,11 +124,13 @@ class MMLP(nn.Module):
         if self.args.align == "adapter":  # Table C.5
             M_tilde = average(out.SE, out.mask)
 
-        # F.1 line 8: L̃ = ψ_te(SL)
+        # F.1 line 8: L̃ = ψ_te(SL). SL's tokens include mBART's marks for the language and the end.
         SL, SL_mask = self.tokenizer.encode_batch(batch.texts)  # both (B, U)
         L_tilde = average(self.psi_te(SL, SL_mask), SL_mask)  # (B, C')
 
         # Eq. (5) contrasts all B clips, and in training a rank holds only its share of them.
+        # So every rank gathers them all, and computes the same loss. The backward pass of this
+        # all_gather adds up the ranks' equal gradients, and DDP divides by their number again.
         if self.training:
             M_tilde = ranks.all_gather(M_tilde)
             L_tilde = ranks.all_gather(L_tilde)
@@ -148,12 +150,13 @@ class MMLP(nn.Module):
         C_bar = self.model.config.description_width
         loss = loss_align + self.args.lam * loss_dm / C_bar  # Eq. (6)
 
+        # loss_dm is logged before the division.
         losses = {"loss": loss, "loss_align": loss_align, "loss_dm": loss_dm}
         return losses, Features(M_tilde, L_tilde, out.D_hat)
 
 
 def decay_groups(net: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
-    """What is not frozen, for AdamW. Biases, norms and τ have under two axes, and do not decay."""
+    """AdamW's two groups. As in the authors' code, biases, norms and τ do not decay."""
     trained = [weight for weight in net.parameters() if weight.requires_grad]
     matrices = [weight for weight in trained if weight.dim() >= 2]
     others = [weight for weight in trained if weight.dim() < 2]
@@ -172,12 +175,15 @@ def cosine(step: int, steps: int, first: float, last: float = 1e-8) -> float:
 @cli.command
 def main(argv: list[str]) -> None:
     """Algorithm F.1."""
-    args, parent = settle_stage_1(Options, argv, __doc__)  # a parent comes only from --init-from
+    # Parse the flags. `parent` is a checkpoint to start from, and in the paper's run it is None.
+    args, parent = settle_stage_1(Options, argv, __doc__)
     device = ranks.start()
 
     # F.1 line 1: the clips SV, the features of their descriptions d, and the sentences SL.
     data = open_training_data(args, parent, with_descriptions=args.descriptions)
-    train_set = ClipDataset(data.train, data.config, data.descriptions, args.seed, thin=True)
+    train_set = ClipDataset(
+        data.train, data.config, data.descriptions, augment_seed=args.seed, thin=True
+    )
     dev_set = ClipDataset(data.dev, data.config, data.descriptions, thin=True)
 
     # F.1 lines 2-3. ψ_de is not here, because describe.py has done its work.
@@ -186,15 +192,20 @@ def main(argv: list[str]) -> None:
     lm = load_lm(args.lm)
     psi_te = TextEncoder(lm)
     model = MMSLT(data.config, lm)
-    freeze(model.psi_dec)  # it has no part in this stage
+    freeze(model.psi_dec)  # even its LoRA, because it has no part in this stage
     warm_start(model, args, data, parent, args.start_at_mean)  # does nothing in the paper's run
     mmlp = MMLP(model, psi_te, tokenizer, args).to(device)
 
-    # Refuse clips that are too long, and let ψ_vis take as many frames at a time as fit in memory.
+    # Refuse now any sentence or dev clip that is too long for the language model.
     longest = check_clips(data, model, tokenizer, frames_to_use)
+
+    # A batch's activations take 37 GB. If they do not fit, the ResNet now runs on chunks of the
+    # frames, and recomputes activations in the backward pass. Its BatchNorm then uses each chunk's
+    # statistics, so results change slightly.
     fit_to_device(model, args, longest, beside=psi_te)
     batchnorm.synchronise(model)  # SyncBatchNorm, if there are several GPUs
 
+    # Sec. A's optimiser. Its eps is from the authors' code.
     optimizer = torch.optim.AdamW(
         decay_groups(mmlp, args.weight_decay), lr=args.lr, betas=(0.9, 0.98), eps=1e-9, fused=True
     )
@@ -233,7 +244,7 @@ def main(argv: list[str]) -> None:
                 state.end_step(losses)  # adds 1 to state.step
                 optimizer.zero_grad()
 
-            # F.1 line 13: the output is the epoch with the lowest dev loss.
+            # F.1 line 13. Like the authors' code, we keep the epoch with the lowest dev loss.
             with autocast:
                 dev = validate(mmlp, dev_set, args)
             state.end_epoch(dev.scores, merit=-dev.scores["dev_loss"], picture=dev.picture)
@@ -243,7 +254,7 @@ def main(argv: list[str]) -> None:
 def validate(mmlp: MMLP, dev_set: ClipDataset, args: Options) -> DevScores:
     """Eq. (6) on the dev split, with a few diagnostics. Each rank takes whole batches."""
     mmlp.eval()
-    batchnorm.copy_from_first_rank(mmlp)
+    batchnorm.copy_from_first_rank(mmlp)  # ranks on a CPU have no SyncBatchNorm, and drift apart
     groups = list(BatchSampler(range(len(dev_set)), args.batch_size, drop_last=False))
 
     summaries = []

@@ -88,8 +88,10 @@ class Bench:
         torch.set_num_threads(1)
 
         def ours() -> None:
-            dataset = ClipDataset(self.clips, Config(image_size=self.size), seed=0, thin=True)
-            dataset.load_frames.room = 0  # a worker keeps no clips
+            dataset = ClipDataset(
+                self.clips, Config(image_size=self.size), augment_seed=0, thin=True
+            )
+            dataset.cached_load_frames.room = 0  # a worker keeps no clips
             for i in range(len(dataset)):
                 dataset[i]
 

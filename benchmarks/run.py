@@ -298,7 +298,7 @@ def main(argv: list[str]) -> None:
     threads = f"{torch.get_num_threads()} threads"
     machine = f"{device}, {platform.machine()}, {threads}, {speeds}, torch {torch.__version__}"
 
-    rows = {}
+    rows: dict[str, dict] = {}
     with tempfile.TemporaryDirectory() as name:
         for key, lengths in write_inputs(Path(name), keys, args).items():
             found = rows_for(Path(name), key, lengths, rates, args.rounds)

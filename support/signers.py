@@ -61,7 +61,7 @@ class Signer(NamedTuple):
     shirt: str
     sleeves: str
     wall: str
-    offset: Point  # from the centre
+    offset: tuple[int, int]  # from the centre
 
 
 TRAINING_SIGNERS = [
@@ -114,7 +114,8 @@ def draw(word: str, signer: Signer = TRAINING_SIGNERS[0]) -> Image.Image:
     draw_arm(pen, left, sign.hands, signer)
     draw_arm(pen, right, sign.hands, signer)
 
-    moved = image.rotate(0, translate=scaled(signer.offset), fillcolor=signer.wall)
+    dx, dy = signer.offset
+    moved = image.rotate(0, translate=(SCALE * dx, SCALE * dy), fillcolor=signer.wall)
     return moved.resize((FRAME_SIDE, FRAME_SIDE), Image.Resampling.LANCZOS)
 
 

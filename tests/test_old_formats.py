@@ -11,7 +11,6 @@ from contextlib import closing
 
 import pytest
 import torch
-import transformers as hf
 from helpers import (
     ROOT,
     call,
@@ -227,18 +226,12 @@ def test_three_steps_of_each_stage_are_those_of_the_last_release(inputs, trained
                 assert apart <= 0.05 * (theirs[name] - before[name]).float().norm(), name
 
 
-def other_networks(folder):
+def other_networks():
     """Flags for the networks that only some releases could store."""
-    tokenizer = hf.AutoTokenizer.from_pretrained("google-t5/t5-small")
-    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 32, "num_layers": 2, "num_heads": 2}
-    config = hf.T5Config(vocab_size=len(tokenizer), decoder_start_token_id=0, **sizes)
-    torch.manual_seed(0)
-    for part in (tokenizer, hf.AutoModelForSeq2SeqLM.from_config(config)):
-        part.save_pretrained(folder / "t5")
     return {
         "eb90ce5": [
-            ["--lm", folder / "t5"],
-            ["--lm", folder / "t5", "--small-vocab"],
+            ["--lm", "google-t5/t5-small"],
+            ["--lm", "google-t5/t5-small", "--small-vocab"],
             ["--backbone", "timm/test_vit", "--small-vocab"],
             ["--backbone", "timm/test_efficientnet", "--temporal", "separate"],
         ],
@@ -249,7 +242,7 @@ def other_networks(folder):
 @pytest.mark.parametrize("commit", ["eb90ce5", "caa5d6f"])
 def test_other_backbones_and_language_models_translate_as_before(inputs, tmp_path, commit):
     commands = []
-    for n, network in enumerate(other_networks(tmp_path)[commit]):
+    for n, network in enumerate(other_networks()[commit]):
         run, search = tmp_path / str(n), ["--max-new-tokens", 8]
         alone = ["--from-scratch", "--no-descriptions"]
         commands.append(["finetune", *pretrain_flags(inputs, run), *alone, *network, *search])

@@ -158,8 +158,8 @@ def test_augmentation_is_drawn_once_a_clip_and_depends_only_on_its_seed(tmp_path
         Image.fromarray(BASE).save(tmp_path / f"{t}.png")
     clips = open_clips([tmp_path] * 6)
     [a], b = (
-        batches(clips, 6, Config(image_size=32), seed=0),
-        list(batches(clips, 2, Config(image_size=32), workers=2, seed=0)),
+        batches(clips, 6, Config(image_size=32), augment_seed=0),
+        list(batches(clips, 2, Config(image_size=32), workers=2, augment_seed=0)),
     )
     assert torch.equal(a.frames, torch.cat([batch.frames for batch in b]))
     assert torch.equal(a.frames[0::3], a.frames[2::3]) and len(a.frames.unique(dim=0)) == 6
@@ -214,12 +214,12 @@ def test_the_cache_is_bounded_and_changes_no_batch(tmp_path, monkeypatch):
     for n in range(4):
         synthetic.write_clip(tmp_path / str(n), 2, 16, 16, "png", n)
     dataset = data.ClipDataset(
-        open_clips(sorted(tmp_path.iterdir())), Config(image_size=32), seed=0
+        open_clips(sorted(tmp_path.iterdir())), Config(image_size=32), augment_seed=0
     )
     [first] = data.load_batches(dataset, [range(4)])
     dataset[0].frames.zero_()  # as a fork's augmentation may
     [second] = data.load_batches(dataset, [range(4)])
-    assert torch.equal(first.frames, second.frames) and len(dataset.load_frames.kept) == 2
+    assert torch.equal(first.frames, second.frames) and len(dataset.cached_load_frames.kept) == 2
 
 
 def test_a_title_that_is_not_utf8_and_a_name_like_a_pattern(tmp_path):

@@ -56,7 +56,8 @@ SETTINGS = [
 
 def plain_steps(model, data, loss_of):
     """The losses of three steps of AdamW down a cosine, which leave their weights in `model`."""
-    dataset = ClipDataset(data.train, data.config, data.descriptions, seed=0)
+    model.to(memory_format=torch.channels_last)  # as in the scripts, for the same rounding
+    dataset = ClipDataset(data.train, data.config, data.descriptions, augment_seed=0)
     weights = [w for w in model.train().parameters() if w.requires_grad]
     groups = [{"params": [w], "weight_decay": DECAY if w.dim() > 1 else 0} for w in weights]
     optimizer, losses = torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-9, fused=True), []

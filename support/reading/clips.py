@@ -104,7 +104,8 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
     if len(times) < entry.listed_frames:
         raise UserError(f"{path} has {len(times)} of its {entry.listed_frames} frames.")
 
-    clip = Clip(**vars(entry) | {"fps": fps}, times=times)
+    entry = replace(entry, fps=fps)
+    clip = Clip(**vars(entry), times=times)
     if stamped:
         return replace(clip, stamp=content_stamp(clip, paths, cache))
     return clip

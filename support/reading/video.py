@@ -126,7 +126,7 @@ def upright(frame: av.VideoFrame) -> np.ndarray:
         return np.ascontiguousarray(pixels)
 
     # The pixel at (x, y) is shown at (a x + c y, b x + d y).
-    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5]
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5]
     x_direction = a
     y_direction = d
     if abs(b) > abs(a):  # a quarter turn

@@ -40,9 +40,12 @@ class Saver:
         self.saved_at = time.monotonic()
         # A tensor of the language model is saved from its first change on, even if frozen later.
         self.changed = set(changed)
+        self.hub_tensors = weights.hub_tensors(model)
 
     def note_what_trains(self) -> None:
-        self.changed |= weights.trainable_names(self.model)
+        for name, tensor in self.hub_tensors.items():
+            if tensor.requires_grad:
+                self.changed.add(name)
 
     def weights(self) -> dict[str, Tensor]:
         return weights.to_save(self.model, self.changed)

@@ -18,9 +18,9 @@ def is_from_hub(name: str, model: MMSLT) -> bool:
     return original in model.lm.origin.names
 
 
-def trainable_names(model: MMSLT) -> set[str]:
+def hub_tensors(model: MMSLT) -> dict[str, Tensor]:
     tensors = model.state_dict(keep_vars=True)
-    return {name for name, tensor in tensors.items() if tensor.requires_grad}
+    return {name: tensor for name, tensor in tensors.items() if is_from_hub(name, model)}
 
 
 def to_save(model: MMSLT, changed: Collection[str] = ()) -> dict[str, Tensor]:

@@ -32,7 +32,7 @@ class InChunks(nn.Module):
         max_heap_bytes: float = math.inf,
     ) -> None:
         super().__init__()
-        self.network = network.to(memory_format=LAYOUT)  # type: ignore[call-overload]
+        self.network = nn.utils.convert_conv2d_weight_memory_format(network, LAYOUT)
         self.plan = plan
         self.max_eval_frames = max_eval_frames
         self.max_heap_bytes = max_heap_bytes

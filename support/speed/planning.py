@@ -132,6 +132,8 @@ def language_bytes(model: MMSLT, args: RunOptions, longest: Longest, token: Acti
         return encoder
 
     # A token takes about twice as much in the decoder, and has four copies of its float32 logits.
-    vocabulary = len(model.vocab) if hasattr(model, "vocab") else model.lm.config.vocab_size
+    vocabulary = model.lm.config.vocab_size
+    if hasattr(model, "vocab"):  # --small-vocab
+        vocabulary = len(model.get_buffer("vocab"))
     decoder = (2 * token.total + 4 * 4 * vocabulary) * longest.tokens
     return encoder + decoder
