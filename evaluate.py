@@ -11,31 +11,25 @@ translation of a clip, and the reference is the sentence that the data set gives
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from sacrebleu.metrics import BLEU
 
 from support import cli
 from support.errors import UserError
-from support.options import TranslationOptions
+from support.options import EvaluationOptions
 from support.scoring import significance
 from support.scoring.results import Result, print_result
 from support.scoring.sentences import read_files, read_other_system
 from support.scoring.text import Convention, convention_for, with_period
 
 BETA = 1.2  # of ROUGE-L's F-measure. The paper says F1, but the authors' code has this value.
-ROUGE_COLUMN = 10  # in the rows of `sentence_counts`
 
 
 @dataclass(frozen=True)
-class Options(TranslationOptions):
+class Options(EvaluationOptions):
     """The flags for the data default to those that the checkpoint was trained with."""
 
-    split: Literal["train", "dev", "test"] | None = None
-    """The clips to translate, which are otherwise those of test. With --ref, the rows to take."""
-    descriptions_from: str | None = None
-    """The folder of the descriptions, if they are not the run's own."""
     augmentation: bool = False
     """Show a clip before and after augmentation in the report."""
     hyp: str | None = None
@@ -142,7 +136,7 @@ def evaluate_checkpoint(args: Options, typed: set[str]) -> None:
     from translate import Translator
 
     # Open the checkpoint and the split's clips. Flags that were not typed are the checkpoint's.
-    evaluation = Evaluation(args, typed, split=args.split or "test")
+    evaluation = Evaluation(args, typed)
     args = evaluation.args
     references = evaluation.references.texts
     other = read_other_system(args.compare, evaluation.references, args)
@@ -160,7 +154,7 @@ def evaluate_checkpoint(args: Options, typed: set[str]) -> None:
 
     # Write the translations, the scores and the report.
     augment = functools.partial(preview, model.config) if args.augmentation else None
-    result = evaluation.save(result, hypotheses, convention, augment)
+    result = evaluation.save(result, hypotheses, convention, rouge_l, augment)
     print_result(result, args.json)
 
 
@@ -198,7 +192,7 @@ def full_result(
         scores=metrics(counts.sum(axis=0)),
         intervals=significance.intervals(counts, metrics),
         comparison=comparison,
-        sentence_rouge=counts[:, ROUGE_COLUMN].tolist(),
+        sentences=len(references),
         lang=lang,
         signature=convention.signature,
         convention=convention.describe(period, BETA),

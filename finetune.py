@@ -23,19 +23,19 @@ from pretrain import cosine, decay_groups
 from support import batchnorm, cli, ranks
 from support.errors import UserError
 from support.language import IGNORE, Tokenizer, load_lm
-from support.options import SearchOptions, require_not_negative, require_positive
-from support.reading.limits import check_clips
-from support.reading.training_data import TrainingData, open_training_data
-from support.runs.options import RunOptions
+from support.options import require_not_negative, require_positive
+from support.runs.options import Stage2Options
+from support.runs.preflight import check_clips
 from support.runs.settings import settle_stage_2
 from support.runs.state import open_state
+from support.runs.training_data import TrainingData, open_training_data
 from support.speed.planning import fit_to_device
 from support.speed.vocabulary import restrict_vocabulary
 from translate import Translator
 
 
 @dataclass(frozen=True)
-class Options(SearchOptions, RunOptions):
+class Options(Stage2Options):
     """Sec. A's settings. The flags for the network and the data default to those of stage 1."""
 
     stage: ClassVar[str] = "finetune"
@@ -50,10 +50,6 @@ class Options(SearchOptions, RunOptions):
     """AdamW's weight decay."""
     label_smoothing: float = 0.2
     """The share of Eq. (7)'s target that is spread over the whole vocabulary."""
-    checkpoint: str | None = None
-    """Stage 1's checkpoint, if it is not OUT/pretrain/best.safetensors."""
-    from_scratch: bool = False
-    """Do without stage 1 (Table 3, rows 1 and 2)."""
     freeze_visual: bool = False
     """Do not train ψ_vis (Table C.6)."""
     small_vocab: bool = False
@@ -65,9 +61,6 @@ class Options(SearchOptions, RunOptions):
         require_not_negative(self, "weight_decay", "label_smoothing")
         if self.label_smoothing >= 1:
             raise UserError("--label-smoothing must be less than 1.")
-        if self.from_scratch and self.descriptions and self.mapper:
-            cause = "only stage 1 trains the mapper"
-            raise UserError(f"{cause}, so --from-scratch needs --no-mapper or --no-descriptions.")
 
 
 def translation_loss(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
@@ -189,7 +182,7 @@ def main(argv: list[str]) -> None:
 
             # F.2 line 12. Like the authors' code, we keep the epoch with the highest dev BLEU-4.
             scores, examples = validate(model, tokenizer, data, args)
-            state.end_epoch(scores, merit=scores["dev_bleu4"], examples=examples)
+            state.end_epoch(scores, score=scores["dev_bleu4"], examples=examples)
 
 
 def validate(

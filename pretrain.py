@@ -25,13 +25,13 @@ from support import batchnorm, cli, ranks
 from support.errors import UserError
 from support.language import Tokenizer, load_lm
 from support.options import require_not_negative, require_positive
-from support.reading.limits import check_clips
-from support.reading.training_data import open_training_data
 from support.runs import diagnostics
 from support.runs.diagnostics import DevScores, Features
 from support.runs.options import RunOptions
+from support.runs.preflight import check_clips
 from support.runs.settings import settle_stage_1
 from support.runs.state import open_state
+from support.runs.training_data import open_training_data
 from support.runs.warm_start import warm_start
 from support.speed.planning import fit_to_device
 
@@ -202,7 +202,7 @@ def main(argv: list[str]) -> None:
     # A batch's activations take 37 GB. If they do not fit, the ResNet now runs on chunks of the
     # frames, and recomputes activations in the backward pass. Its BatchNorm then uses each chunk's
     # statistics, so results change slightly.
-    fit_to_device(model, args, longest, beside=psi_te)
+    fit_to_device(model, args, longest, also_on_device=psi_te)
     batchnorm.synchronise(model)  # SyncBatchNorm, if there are several GPUs
 
     # Sec. A's optimiser. Its eps is from the authors' code.
@@ -247,7 +247,7 @@ def main(argv: list[str]) -> None:
             # F.1 line 13. Like the authors' code, we keep the epoch with the lowest dev loss.
             with autocast:
                 dev = validate(mmlp, dev_set, args)
-            state.end_epoch(dev.scores, merit=-dev.scores["dev_loss"], picture=dev.picture)
+            state.end_epoch(dev.scores, score=-dev.scores["dev_loss"], picture=dev.picture)
 
 
 @torch.no_grad()

@@ -153,8 +153,9 @@ class Translator:
                 bar.update(len(batch.lengths))
 
         groups = group_by_length(lengths, self.batch_size, config.image_size)
+        names = [entry.name for entry in clips]
         with progress(None, "translating", total=len(clips), unit="clip", delay=2) as bar:
-            translations = run_in_groups(translate_groups, groups)
+            translations = run_in_groups(translate_groups, groups, names)
         results.update(zip(clips, translations, strict=True))
         return [results[entry] for entry in entries]
 

@@ -116,10 +116,12 @@ class Tokenizer:
     def encode_batch(self, texts: list[str]) -> tuple[Tensor, Tensor]:
         """Token ids on the device, and a mask that is False on padding. Both are (B, U)."""
         sentences = [torch.tensor(self.encode(text)) for text in texts]
-        padded = pad_sequence(sentences, batch_first=True, padding_value=IGNORE)
-        padded = padded.to(ranks.device(), non_blocking=True)
-        mask = padded != IGNORE
-        return padded.where(mask, self.pad), mask
+        tokens = pad_sequence(sentences, batch_first=True, padding_value=self.pad)
+        real = [torch.ones(len(sentence), dtype=torch.bool) for sentence in sentences]
+        mask = pad_sequence(real, batch_first=True)
+
+        device = ranks.device()
+        return tokens.to(device, non_blocking=True), mask.to(device, non_blocking=True)
 
     def teacher_forcing(self, texts: list[str]) -> tuple[Tensor, Tensor]:
         """The decoder's inputs, and for each the index of the logit that should follow it.

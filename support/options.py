@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 import tyro
 
@@ -42,9 +43,9 @@ class DataOptions(Flags):
     limit: int | None = None
     """A trial on the first N clips of each split, which is kept apart in OUT/trial-N."""
 
-    # No flag: which of `columns`, `fps` and `lang` come from a checkpoint, and so may be those of
-    # other data. They give way to what this data set says of itself.
-    fallbacks: tyro.conf.Suppress[frozenset[str]] = frozenset()
+    # This is no flag. It names those of `columns`, `fps` and `lang` whose values came from a
+    # checkpoint that may be of other data. What this data set says of itself overrides them.
+    inherited: tyro.conf.Suppress[frozenset[str]] = frozenset()
 
     def check(self) -> None:
         super().check()
@@ -92,6 +93,14 @@ class TranslationOptions(SearchOptions, DataOptions):
         require_not_negative(self, "workers")
 
 
+@dataclass(frozen=True)
+class EvaluationOptions(TranslationOptions):
+    split: Literal["train", "dev", "test"] | None = None
+    """The clips to translate, which are otherwise those of test. With --ref, the rows to take."""
+    descriptions_from: str | None = None
+    """The folder of the descriptions, if they are not the run's own."""
+
+
 def require_positive(args: Flags, *names: str) -> None:
     for name in names:
         value = getattr(args, name)
@@ -123,3 +132,9 @@ def changed_names(old: Mapping[str, object], new: Mapping[str, object]) -> list[
 
 def describe_change(name: str, old: object, new: object) -> str:
     return f"{name} was {old!r}, now {new!r}"
+
+
+def fields_of(record: type, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the values that the dataclass has a field for."""
+    names = [field.name for field in dataclasses.fields(record)]
+    return {name: values[name] for name in names if name in values}

@@ -211,7 +211,7 @@ def test_tables_are_found_among_many_clips(tmp_path):
 
 def test_a_named_data_set_keeps_its_language_over_a_checkpoints(tmp_path):
     put(tmp_path / "how2sign_realigned_val.csv", "")
-    assert opened(tmp_path, lang="de", fallbacks={"lang"}).lang == "en"
+    assert opened(tmp_path, lang="de", inherited={"lang"}).lang == "en"
     assert opened(tmp_path, lang="de").lang == "de"
 
 

@@ -33,7 +33,7 @@ def test_options_are_frozen_and_each_has_its_help(script, capsys):
     with pytest.raises(SystemExit, match="0"):
         call(script, "--help")
     shown = capsys.readouterr().out
-    assert "--frames" in shown and "The folder that holds" in shown and "fallbacks" not in shown
+    assert "--frames" in shown and "The folder that holds" in shown and "--inherited" not in shown
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_to_retype_flags_with_their_values_changes_nothing(trained, data):
     words = ["--out", str(trained)]
     expected, _ = settle_stage_2(finetune.Options, words, None)
     values = {
-        name: x for name, x in vars(expected).items() if x is not None and name != "fallbacks"
+        name: x for name, x in vars(expected).items() if x is not None and name != "inherited"
     }
     for name in data.draw(st.sets(st.sampled_from(sorted(values)), min_size=1)):
         words += flag(name, values[name]).split(" ", 1)
@@ -88,8 +88,22 @@ def test_times_that_were_ignored_stay_so_in_the_same_data_and_count_in_other(inp
 
 def test_a_language_that_was_typed_beats_that_of_a_named_data_set(trained, tmp_path):
     args = evaluate.Options(out=str(trained), data=str(tmp_path), lang="en")
-    assert "lang" in settle_evaluation(args, {"data"})[0].fallbacks
-    assert "lang" not in settle_evaluation(args, {"data", "lang"})[0].fallbacks
+    assert "lang" in settle_evaluation(args, {"data"})[0].inherited
+    assert "lang" not in settle_evaluation(args, {"data", "lang"})[0].inherited
+
+
+def test_a_checkpoint_has_the_frame_rate_that_its_run_used(inputs, out):
+    """Stage 1's --fps gives way to that of a named data set, and must not come back later."""
+    call(pretrain, *pretrain_flags(inputs, out), "--no-descriptions", "--fps", 30)
+    for split, count in {"train": 4, "dev": 1}.items():
+        rows = [f"{split}{n}|rain" for n in range(count)]
+        table = out / f"phoenix/PHOENIX-2014-T.{split}.corpus.csv"
+        for n in range(count):
+            synthetic.write_clip(table.parent / f"{split}/{split}{n}", n + 1, 32, 32, "png", n)
+        table.write_text("\n".join(["name|translation", *rows]))
+    call(finetune, *finetune_flags(out), "--data", out / "phoenix")
+    settings = saved(out, "finetune").header.settings
+    assert (settings["fps"], settings["frame_rate"], settings["lang"]) == (25, 25, "de")
 
 
 def test_a_setting_that_this_code_does_not_know_is_refused(inputs, trained, out):

@@ -14,7 +14,7 @@ import pretrain
 from model import Config, VisualEncoder
 from support import ranks
 from support.errors import UserError
-from support.reading.limits import Longest
+from support.runs.preflight import Longest
 from support.runs.state import State
 from support.speed import allocator, batching, memory
 from support.speed.chunks import InChunks
@@ -25,7 +25,8 @@ from support.speed.planning import Planner, fit_to_device
 def chunked(encoder, plan):
     """A copy of ψ_vis that follows this plan."""
     encoder = copy.deepcopy(encoder)
-    encoder.backbone = InChunks(encoder.backbone, lambda N: plan)
+    encoder.backbone = InChunks(encoder.backbone)
+    encoder.backbone.plan = lambda N: plan
     return encoder
 
 
@@ -43,6 +44,7 @@ def saved_bytes(encoder, video):
     return V, sum(kept.values()) - 4 * count(encoder)
 
 
+@pytest.mark.filterwarnings("ignore:A saved_tensors_hooks context")  # this test's own
 @pytest.mark.parametrize("keeps", ["none", "convolutions"])
 def test_recomputed_chunks_give_the_same_step_in_less_memory(keeps):
     video, plain = frames(32, 64), VisualEncoder(Config(imagenet=False))
@@ -56,6 +58,12 @@ def test_recomputed_chunks_give_the_same_step_in_less_memory(keeps):
     torch.testing.assert_close(V[3::4], plain(video[3::4]), atol=1e-4, rtol=1e-3)
     assert recomputing.backbone.bn1.num_batches_tracked == 1
     torch.testing.assert_close(recomputing.state_dict(), plain.state_dict())
+
+
+def test_a_layer_that_is_replaced_after_fitting_is_the_one_that_runs():
+    psi_vis = chunked(VisualEncoder(Config(imagenet=False)), ["all"])
+    psi_vis.backbone.fc = torch.nn.Linear(512, 3)
+    assert psi_vis(frames(2)).shape == (2, 3) and "backbone.fc.bias" in psi_vis.state_dict()
 
 
 def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
@@ -82,9 +90,10 @@ def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
 def test_a_layer_that_is_unfrozen_after_fitting_trains_in_bf16(network, layer):
     model, tokenizer = network()
     model.requires_grad_(False)
-    names = list(model.state_dict())
+    names, weights = list(model.state_dict()), dict(model.named_parameters())
     fit_to_device(model, pretrain.Options(precision="bf16", image_size=32), Longest(9, 4))
     assert set(model.state_dict()) == set(names)
+    assert list(dict(model.named_parameters())) == list(weights)
     assert not any("forward" in vars(module) for module in model.modules())
 
     weight = model.get_submodule(layer).weight.requires_grad_()
@@ -188,9 +197,21 @@ def test_every_clip_gets_its_own_result_whichever_batches_fail(lengths, batch_si
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "device_bytes", lambda: 16e9)
-        results = batching.run_in_groups(run, batching.group_by_length(lengths, batch_size, 224))
+        groups = batching.group_by_length(lengths, batch_size, 224)
+        results = batching.run_in_groups(run, groups, names=[])
     expected = [f"clip {i}" if i in bad else str(i) for i in range(len(lengths))]
     assert [str(result) for result in results] == expected
+
+
+def test_a_clip_that_does_not_fit_alone_loses_no_other_result():
+    def run(groups):
+        for group in groups:
+            if 1 in group:
+                raise torch.OutOfMemoryError
+            yield group
+
+    first, error, last = batching.run_in_groups(run, [[0, 1, 2]], names=["a", "b.mp4", "c"])
+    assert (first, last) == (0, 2) and "out of memory on b.mp4" in str(error)
 
 
 def test_a_loss_is_read_only_to_log_or_save_and_every_weight_that_trains_is_used(

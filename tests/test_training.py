@@ -265,6 +265,7 @@ def test_long_clips_are_thinned_and_counted(inputs, tmp_path, capsys):
         ("--no-mapper --align none", "--from-scratch"),
         ("--backbone resnet19", "backbone resnet19"),
         ("--backbone timm/resnet19", "backbone timm/resnet19"),
+        ("--backbone regnet_y_400mf --imagenet", "add --no-imagenet"),
         ("--backbone vgg11", "timm/NAME"),
         ("--data nowhere", "no folder nowhere"),
     ],

@@ -31,9 +31,9 @@ from model import MMSLT
 from support import cli, ranks
 from support.files import read_log
 from support.language import Tokenizer, load_lm
-from support.reading.training_data import open_training_data
 from support.runs import weights as saved_weights
 from support.runs.network import load_network
+from support.runs.training_data import open_training_data
 from translate import Translator
 
 LR, LAM, DECAY, SMOOTHING = (

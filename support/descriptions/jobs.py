@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from support.options import fields_of
 from support.reading.clips import Clip, read_frames
 
 
@@ -26,8 +27,7 @@ class Recipe:
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> "Recipe":
-        names = [field.name for field in fields(cls)]
-        return cls(**{name: settings[name] for name in names if name in settings})
+        return cls(**fields_of(cls, settings))
 
 
 @dataclass(frozen=True, eq=False)

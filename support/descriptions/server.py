@@ -21,13 +21,13 @@ from support.descriptions.jobs import Description, Job, Recipe
 from support.descriptions.options import TaskOptions
 from support.errors import UserError, first_line
 
-PASSING_STATUSES = (408, 409, 429)  # like those from 500 on, they are worth another try
+RETRY_STATUSES = (408, 409, 429)  # and all from 500 on
 UNFINISHED = ("content_filter", "abort", "error")  # finish reasons. The last two are vLLM's.
 MAX_PAUSE = 30  # seconds between tries, unless the server asks for more
 
 
 class Failure(Exception):
-    """One try has failed, and another may not."""
+    """A failure that is worth another try."""
 
     def __init__(self, cause: str, retry_after: float = 0.0) -> None:
         super().__init__(cause)
@@ -38,7 +38,7 @@ class BlankReply(Failure):
     """The server works, but has nothing to say of this frame."""
 
 
-class NoDescription(UserError):
+class FrameNotDescribed(UserError):
     """The last try for a frame got a BlankReply."""
 
 
@@ -55,7 +55,7 @@ def describe(
     with ThreadPool(in_flight) as pool:
         while True:
             # A frame without a description stops no other, unless hardly any frame gets one.
-            only_blanks = all(isinstance(error, NoDescription) for error in errors)
+            only_blanks = all(isinstance(error, FrameNotDescribed) for error in errors)
             if only_blanks and len(errors) <= in_flight + answered:
                 for job in islice(jobs, in_flight - waiting):
                     task = (job, recipe, args)
@@ -99,7 +99,7 @@ def ask(job: Job, recipe: Recipe, args: TaskOptions) -> tuple[int, Description]:
     cause = f"{args.server} failed {args.retries + 1} times on {job.where} ({last_failure})"
     message = f"{cause}; run again to resume."
     if isinstance(last_failure, BlankReply):
-        raise NoDescription(message)
+        raise FrameNotDescribed(message)
     raise UserError(message)
 
 
@@ -145,8 +145,8 @@ def send(request: Request, job: Job, args: TaskOptions) -> Description:
     except HTTPError as error:
         message = error.read(300).decode(errors="replace")
         cause = f"{error.code}: {' '.join(message.split())}"
-        may_pass = error.code >= 500 or error.code in PASSING_STATUSES
-        if not may_pass or "insufficient_quota" in cause:
+        can_retry = error.code >= 500 or error.code in RETRY_STATUSES
+        if not can_retry or "insufficient_quota" in cause:
             refusal = f"{args.server} refused the request for {job.where}"
             raise UserError(f"{refusal} ({cause}).") from None
         raise Failure(cause, seconds_until(error.headers.get("Retry-After", ""))) from None

@@ -85,7 +85,10 @@ class Writer:
         """Here a row is known by its text, because their frames may not be quite ours."""
         for clip in progress(self.clips, "copying texts", unit="clip"):
             texts = source.texts(clip)
-            ids = [self.row_for(hashlib.sha256(text.encode()).digest())[0] for text in texts]
+            ids = []
+            for text in texts:
+                row_id, _ = self.row_for(hashlib.sha256(text.encode()).digest())
+                ids.append(row_id)
             self.add_clip(clip, np.array(ids))
             self.set_texts(dict(zip(ids, texts, strict=True)))
 
@@ -120,7 +123,7 @@ class Writer:
         return self.db.execute(query, [key]).fetchone()
 
     def add_clip(self, clip: Clip, ids: np.ndarray) -> None:
-        # The stamps of format 1 have 32 bits.
+        # Delete any row of format 1 for this clip. The stamps of that format have 32 bits.
         query = "DELETE FROM clips WHERE name = ? AND stamp BETWEEN 0 AND 0xffffffff"
         self.db.execute(query, [clip.name])
         row = [clip.name, clip.stamp, ids.astype(store.ID_TYPE).tobytes()]

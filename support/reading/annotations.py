@@ -128,7 +128,7 @@ def wanted_columns(args: DataOptions, needs_text: bool = True) -> Wanted:
         choices.append({role: name for role, name in changed.items() if name})
 
     optional = OPTIONAL_ROLES
-    if "columns" in args.fallbacks:  # a checkpoint's columns may be those of another table
+    if "columns" in args.inherited:  # a checkpoint's columns may be those of another table
         choices += KNOWN_COLUMNS
     else:
         optional = optional.difference(given)

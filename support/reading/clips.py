@@ -56,7 +56,8 @@ class Clip(Entry):
         span = self.span or WHOLE
         start = max(span.start, self.times[0])
         end = self.times[-1] + 1 / self.fps
-        if end + 1.5 / self.fps < span.end < math.inf:  # the last frame is held until then
+        ends_in_pause = math.isfinite(span.end) and span.end > end + 1.5 / self.fps
+        if ends_in_pause:  # the last frame stays on screen until then
             end = span.end
 
         count = max(1, round((end - start) * fps))
@@ -115,8 +116,8 @@ def video_times(entry: Entry, cache: FileCache) -> np.ndarray:
     def read() -> bytes:
         return video.timestamps(entry.path, entry.span).tobytes()
 
-    question = tuple(entry.span) if entry.span else None
-    return np.frombuffer(cache.answer(question, [str(entry.path)], read))
+    key = tuple(entry.span) if entry.span else None
+    return np.frombuffer(cache.get(key, [str(entry.path)], read))
 
 
 def measure_rate(times: np.ndarray) -> float | None:
@@ -139,9 +140,13 @@ def within_span(times: np.ndarray, span: Span, fps: float | None, path: Path) ->
         first -= 1
     within = times[first:last]
 
+    outside = UserError(f"{span.start:g} to {span.end:g} s is not within {path}.")
+    if len(within) == 0:
+        raise outside
     # A caption's end is often rounded up, so it may lie one frame past the end of the video.
-    if len(within) == 0 or times[-1] + 2 * gap + ROUNDING < span.end < math.inf:
-        raise UserError(f"{span.start:g} to {span.end:g} s is not within {path}.")
+    latest_end = times[-1] + 2 * gap + ROUNDING
+    if math.isfinite(span.end) and span.end > latest_end:
+        raise outside
     return within
 
 
@@ -156,14 +161,14 @@ def content_stamp(clip: Clip, paths: list[str], cache: FileCache) -> int:
                 digests.append(hashlib.file_digest(file, "sha256").digest())
         return hashlib.sha256(b"".join(digests)).digest()
 
-    content = cache.answer("content", paths, hash_files)
+    content = cache.get("content", paths, hash_files)
     start_milliseconds = round(1000 * clip.times[0]) if clip.span else 0
     part = repr((start_milliseconds, clip.frames)).encode()
     return int.from_bytes(hashlib.sha256(content + part).digest()[:8], signed=True)
 
 
 def read_frames(clip: Clip, indices: Sequence[int] | None = None) -> Iterator[np.ndarray]:
-    """Yield uint8 (height, width, 3) frames: all, or those at `indices`, which never fall."""
+    """Yield uint8 (height, width, 3) frames: all, or those at `indices`, a sorted list."""
     if indices is None:
         indices = range(clip.frames)
 

@@ -49,7 +49,7 @@ class Corpus:
     @property
     def lang(self) -> str:
         lang = self.args.lang or self.layout.lang
-        if "lang" in self.args.fallbacks:
+        if "lang" in self.args.inherited:
             lang = self.layout.lang or self.args.lang
         if not lang:
             example = "for example --lang en"
@@ -59,7 +59,7 @@ class Corpus:
     @property
     def fps(self) -> float | None:
         """The rate of its folders of frames."""
-        if "fps" in self.args.fallbacks:
+        if "fps" in self.args.inherited:
             return self.layout.fps or self.args.fps
         return self.args.fps or self.layout.fps
 
@@ -124,15 +124,16 @@ class Corpus:
 
     def entry(self, row: Row, root: Path, whole_root: Path) -> Entry:
         span = row.span
-        paths = []
+        paths = self.finder.find(root, row.video) or [root / row.video]
+
         # How2Sign's sentence clips were cut at other times than those in its table. So a clip is
-        # cut from the whole video where that is present.
-        if row.whole and span:
-            paths = self.finder.find(whole_root, row.whole)
-        if row.whole is not None and not paths:
-            span = None
-        if not paths:
-            paths = self.finder.find(root, row.video) or [root / row.video]
+        # cut from the whole video where that is present, and is otherwise the sentence clip, uncut.
+        if row.whole is not None and span is not None:
+            whole_videos = self.finder.find(whole_root, row.whole) if row.whole else []
+            if whole_videos:
+                paths = whole_videos
+            else:
+                span = None
 
         # A row with times means the recording, and not a preview GIF of the same name.
         if row.span:

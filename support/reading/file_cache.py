@@ -17,22 +17,22 @@ class FileCache:
         self.known = known or {}
         self.new: dict[bytes, bytes] = {}
 
-    def answer(self, question: object, paths: Sequence[str], work: Callable[[], bytes]) -> bytes:
-        """What `work` finds in these files. `question` tells it from other work on them."""
+    def get(self, key: object, paths: Sequence[str], compute: Callable[[], bytes]) -> bytes:
+        """What `compute` finds in these files. `key` tells it from other results for them."""
         stats = []
         for path in paths:
             stat = os.stat(path)
             stats.append((stat.st_ctime_ns, stat.st_mtime_ns, stat.st_ino, stat.st_size))
 
-        last_change = max(stats)[0]
+        last_change = max(ctime for ctime, *_ in stats)
         if time.time_ns() - last_change < SETTLE_NANOSECONDS:
-            return work()
+            return compute()
 
-        key = hashlib.sha256(repr((question, stats)).encode()).digest()
-        if key not in self.known:
-            self.known[key] = work()
-            self.new[key] = self.known[key]
-        return self.known[key]
+        digest = hashlib.sha256(repr((key, stats)).encode()).digest()
+        if digest not in self.known:
+            self.known[digest] = compute()
+            self.new[digest] = self.known[digest]
+        return self.known[digest]
 
 
 @contextmanager

@@ -1,45 +1,14 @@
-"""The limits on clips and sentences. They are checked before training, not in the middle of it."""
+"""The limits on clips and sentences."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from model import MMSLT, Config
-from support.console import say
+from model import MMSLT
 from support.errors import UserError
 from support.language import Tokenizer
 from support.reading.clips import Clip, Entry
-from support.reading.training_data import TrainingData
 
 MAX_FRAMES = 500  # of a clip in training. The longest in PHOENIX14T has 475.
 MAX_UNKNOWN = 0.05  # the share of <unk> in the training sentences
-
-
-@dataclass(frozen=True)
-class Longest:
-    """The most that one clip of a training step can have."""
-
-    frames: int  # T
-    tokens: int  # U
-
-
-def check_clips(
-    data: TrainingData,
-    model: MMSLT,
-    tokenizer: Tokenizer,
-    frames_to_use: Callable[[Clip, Config], list[int]],
-) -> Longest:
-    """Refuse now what would stop either stage later. `frames_to_use` is that of data.py."""
-    for clip in data.dev:  # stage 2 translates them whole
-        check_length(clip, len(frames_to_use(clip, data.config)), model)
-
-    lengths = [len(frames_to_use(clip, data.config)) for clip in data.train]
-    too_long = sum(T > MAX_FRAMES for T in lengths)
-    if too_long:
-        say(f"Thinning {too_long} of {len(lengths)} training clips evenly to {MAX_FRAMES} frames.")
-
-    positions = model.lm.config.max_position_embeddings
-    tokens = check_sentences(data.train + data.dev, tokenizer, positions)
-    return Longest(frames=min(max(lengths), MAX_FRAMES), tokens=tokens)
 
 
 def check_length(clip: Clip, frames: int, model: MMSLT) -> None:

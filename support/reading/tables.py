@@ -30,7 +30,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     line: int  # counted from 0
     separator: str
     names: list[str]
@@ -60,7 +60,7 @@ def column_name(cell: str) -> str:
     return "_".join(words)
 
 
-def find_header(lines: list[str], wanted: Wanted) -> Header | None:
+def find_header(lines: list[str], wanted: Wanted) -> TableHeader | None:
     """The first line that, with one of the separators, has the columns of one of the choices."""
     for index, line in enumerate(lines[:HEADER_WITHIN]):
         start = line[:MAX_HEADER_LENGTH]
@@ -69,7 +69,7 @@ def find_header(lines: list[str], wanted: Wanted) -> Header | None:
             names = [column_name(cell) for cell in cells]
             for columns in wanted.choices:
                 if all(name in names for name in wanted.required(columns)):
-                    return Header(index, separator, names, columns)
+                    return TableHeader(index, separator, names, columns)
     return None
 
 
@@ -125,7 +125,7 @@ def missing_columns(path: Path, lines: list[str], wanted: Wanted) -> UserError:
     return UserError(f"{path} needs the columns {needed}, and has {found}; {advice}.")
 
 
-def check_header(path: Path, header: Header) -> None:
+def check_header(path: Path, header: TableHeader) -> None:
     for name in header.columns.values():
         if header.names.count(name) > 1:
             raise UserError(f"{path} has two columns called {name}; rename one.")
@@ -139,12 +139,14 @@ def check_header(path: Path, header: Header) -> None:
                 raise UserError(f"{path} has a column {name}; {advice}.")
 
 
-def split_rows(path: Path, lines: list[str], header: Header) -> Iterator[tuple[str, list[str]]]:
+def split_rows(
+    path: Path, lines: list[str], header: TableHeader
+) -> Iterator[tuple[str, list[str]]]:
     """The cells of each row below the header, and where it starts. A row may span lines."""
     body = "".join(lines[header.line + 1 :])
 
     # Only csv's strict reader refuses a stray quote, but it refuses spaces after a quoted cell too.
-    # So each quoted text is matched, with any spaces between it and the end of its cell.
+    # So those spaces are removed first.
     quoted_text = '((?:"[^"]*")+)'
     spaces_to_end = f"(?: +(?=[{header.separator}]|$))?"
     body = re.sub(quoted_text + spaces_to_end, r"\1", body, flags=re.MULTILINE)

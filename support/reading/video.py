@@ -17,9 +17,11 @@ from av.video.stream import VideoStream
 from support.errors import UserError
 from support.reading.images import MAX_PIXELS
 
-READ_SUFFIXES = (".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".gif")
-# The others are known as videos too, so that one gets an error and is not passed over.
-VIDEO_SUFFIXES = (*READ_SUFFIXES, ".mpg", ".mpeg", ".mts", ".wmv", ".flv")
+# Those in the second line cannot be read, but must get an error and not be passed over.
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".gif"),
+    *(".mpg", ".mpeg", ".mts", ".wmv", ".flv"),
+)
 CONTAINERS = "mov,matroska,avi,gif"  # that FFmpeg may read. A playlist could open files or URLs.
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
 
@@ -147,6 +149,7 @@ def timestamps(path: Path, span: Span | None) -> np.ndarray:
     key_times = [packet.time for packet in packets if packet.is_key]
     first_key = key_times[0] if key_times else math.inf
 
+    # A packet without a time is kept: its NaN fails the test below, so that decoding decides.
     earliest = min(first_key, (span or WHOLE).start - 1)
     shown = [packet for packet in packets if not (packet.is_discarded or packet.time < earliest)]
     times = np.sort([packet.time for packet in shown])

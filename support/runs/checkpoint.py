@@ -60,8 +60,12 @@ def check_settings_are_known(header: Header, path: Path) -> None:
     known = {field.name for field in fields(Config)} | set(header.run_flags)
     for name in header.settings:
         if name not in known:
-            cause = f"{path} has the setting {name}, which this code does not know"
-            raise UserError(f"{cause}; open it with the code that wrote it.")
+            raise unknown_setting(path, name)
+
+
+def unknown_setting(path: Path, name: str) -> UserError:
+    cause = f"{path} has the setting {name}, which this code does not know"
+    return UserError(f"{cause}; open it with the code that wrote it.")
 
 
 def checksum(tensors: dict[str, Tensor], stored: dict[str, Any] | None = None) -> int:

@@ -1,21 +1,24 @@
 """What a checkpoint says of itself, and how that is read from each format."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from support.files import LogRow
+from support.options import fields_of
 
 FORMAT = 2
 Settings = dict[str, Any]  # a run's flags, and what its data decided, by name
 PARENT = "stage 1's weights"  # the key in `identity` of the weights that the run started from
 
 # The settings of releases up to 0.3.0 that are not the network's. Later ones list their own.
-RELEASED_RUN_FLAGS = """
-    data frames columns fps lang skip_bad_clips out limit descriptions_from init_from seed
-    precision chunk_frames compile workers save_minutes tensorboard log_every epochs batch_size lr
-    weight_decay lam align start_at_mean dm_loss max_new_tokens beams label_smoothing checkpoint
-    from_scratch freeze_visual small_vocab
-"""
+RELEASED_RUN_FLAGS = (
+    *("data", "frames", "columns", "fps", "lang", "skip_bad_clips", "out", "limit"),
+    *("descriptions_from", "init_from", "seed", "precision", "chunk_frames", "compile", "workers"),
+    *("save_minutes", "tensorboard", "log_every", "epochs", "batch_size", "lr", "weight_decay"),
+    *("lam", "align", "start_at_mean", "dm_loss", "max_new_tokens", "beams", "label_smoothing"),
+    *("checkpoint", "from_scratch", "freeze_visual", "small_vocab"),
+)
 
 
 @dataclass
@@ -35,14 +38,14 @@ class Header:
     settings: Settings
     format: int | None = FORMAT  # None for the authors' checkpoint
     # The settings that only steered the run. All the others are needed to rebuild the network.
-    run_flags: list[str] = field(default_factory=RELEASED_RUN_FLAGS.split)
+    run_flags: Sequence[str] = RELEASED_RUN_FLAGS
     # For each setting that names a folder, the way to it from the checkpoint.
     nearby: dict[str, str] = field(default_factory=dict)
     lm: int | None = None  # the language model's fingerprint
 
     progress: Progress | None = None  # None in the authors' checkpoint, and in a best of format 1
     epoch: int = 0
-    score: float | None = None  # the merit of these weights. None in the middle of an epoch.
+    score: float | None = None  # of these weights, on dev. None in the middle of an epoch.
     best_score: float | None = None
     # The state of each optimiser, scheduler and scaler, apart from its tensors.
     parts: dict[str, Any] = field(default_factory=dict)
@@ -64,11 +67,6 @@ class Header:
         if "step" in stored:
             progress = Progress(**fields_of(Progress, stored))
         return cls(**fields_of(cls, stored), progress=progress)
-
-
-def fields_of(record: type, stored: dict[str, Any]) -> dict[str, Any]:
-    names = [each.name for each in fields(record)]
-    return {name: stored[name] for name in names if name in stored}
 
 
 def from_format_1(stored: dict[str, Any], weights_checksum: int) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from dataclasses import asdict, fields
 from model import Config
 from support.errors import UserError
 from support.options import changed_names, describe_change
-from support.reading.training_data import TrainingData
-from support.runs.checkpoint import PATHS, Checkpoint
+from support.runs.checkpoint import PATHS, Checkpoint, unknown_setting
 from support.runs.header import PARENT, Settings
 from support.runs.options import RunOptions
 from support.runs.parent import Parent
+from support.runs.training_data import TrainingData
 
 # The settings that may change when a run resumes. What the paths lead to is compared instead.
 MAY_CHANGE = {
@@ -29,24 +29,28 @@ class Lineage:
 
         # The flags, over what the data has decided.
         self.settings: Settings = asdict(data.config) | asdict(args) | {"lang": data.lang}
-        del self.settings["fallbacks"]
+        del self.settings["inherited"]
         network = {field.name for field in fields(Config)}
         self.run_flags = [name for name in self.settings if name not in network]
 
-        # A checksum for each set of weights that led to these, from the parent's on.
-        self.parent_ancestors = parent.ancestors if parent else []
-        self.ancestors = self.parent_ancestors[-1:]
+        # The ancestors are the checksums of the parent's weights, and of each save since.
+        self.parent = parent
+        self.ancestors = [parent.checksum] if parent else []
 
         # All that must be the same for the run to resume.
         clips = data.train + data.dev
         listing = [(clip.name, clip.text, clip.frames) for clip in clips]
         self.identity = {
             **{name: value for name, value in self.settings.items() if name not in MAY_CHANGE},
-            "the data's checksum": digest(listing),
-            "the checksum of the clips' pixels": digest([clip.stamp for clip in clips]),
+            "the data's checksum": json_checksum(listing),
+            "the checksum of the clips' pixels": json_checksum([clip.stamp for clip in clips]),
             "describe.py's settings": data.descriptions.settings if data.descriptions else None,
-            PARENT: self.ancestors[0] if parent else None,
+            PARENT: parent.checksum if parent else None,
         }
+
+        # Later commands inherit the rate that was used. An inherited one may have been overridden.
+        if args.fps is not None:
+            self.settings["fps"] = data.fps
 
         # The stamps of the clips that these weights were trained or chosen on, for evaluate.py.
         seen_before = (parent.checkpoint.header.seen if parent else None) or {}
@@ -58,13 +62,12 @@ class Lineage:
     def adopt(self, saved: Checkpoint) -> None:
         """Go on from a checkpoint in the run's folder. One of another run is refused."""
         earlier = saved.header.identity
-        if earlier.get(PARENT) in self.parent_ancestors:  # the same parent, which has trained on
+        if self.parent and earlier.get(PARENT) in self.parent.acceptable_checksums:
             self.identity[PARENT] = earlier[PARENT]
 
         unknown = saved.header.settings.keys() - self.settings.keys()
         if unknown:
-            cause = f"{saved.path} has the setting {min(unknown)}, which this code does not know"
-            raise UserError(f"{cause}; resume it with the code that wrote it.")
+            raise unknown_setting(saved.path, min(unknown))
         changed = changed_names(earlier, self.identity)
         if changed:
             raise self.refusal(saved, changed)
@@ -89,5 +92,5 @@ class Lineage:
         return UserError(f"{cause}; {advice}.")
 
 
-def digest(value: object) -> int:
+def json_checksum(value: object) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())

@@ -9,13 +9,14 @@ from model import MMSLT, Config, imagenet_file
 from support import hub, ranks
 from support.errors import UserError
 from support.language import Tokenizer, load_lm
+from support.options import fields_of
 from support.runs import weights
 from support.runs.checkpoint import Checkpoint
-from support.runs.header import fields_of
 from support.speed.vocabulary import restrict_vocabulary
 
 # torchvision's families whose classifier is the one layer `fc`, which model.py takes off.
-TORCHVISION_FAMILIES = ("resnet", "resnext", "wide_resnet", "regnet", "shufflenet")
+RESNETS = ("resnet", "resnext", "wide_resnet")
+WITHOUT_WEIGHTS = ("regnet", "shufflenet")  # whose ImageNet weights are not on the hub
 
 
 def load_network(
@@ -52,7 +53,7 @@ def check_lm_is_there(checkpoint: Checkpoint) -> None:
 
 
 def check_backbone(config: Config) -> None:
-    """Refuse a backbone that does not exist, or whose weights cannot be downloaded."""
+    """Refuse a backbone that does not exist, or a ResNet whose weights cannot be downloaded."""
     if not config.video:
         return
     name = config.backbone
@@ -64,8 +65,10 @@ def check_backbone(config: Config) -> None:
             return
 
         known = torchvision.models.list_models(torchvision.models)
-        if name not in known or not name.startswith(TORCHVISION_FAMILIES):
+        if name not in known or not name.startswith(RESNETS + WITHOUT_WEIGHTS):
             cause = f"the backbone {name} is none of torchvision's ResNets"
             raise UserError(f"{cause}; give one of timm's models as timm/NAME.")
+        if config.imagenet and name.startswith(WITHOUT_WEIGHTS):
+            raise UserError(f"the hub has no weights for the backbone {name}; add --no-imagenet.")
         if config.imagenet:
             imagenet_file(name)

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 from model import NetworkOptions
 from support.errors import UserError
-from support.options import DataOptions, require_not_negative, require_positive
+from support.options import DataOptions, SearchOptions, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
@@ -53,3 +53,22 @@ class RunOptions(NetworkOptions, DataOptions):
     def is_resumed(self) -> bool:
         """Whether an earlier command has saved a state for this run to go on from."""
         return self.last_checkpoint().exists()
+
+
+@dataclass(frozen=True)
+class Stage2Options(SearchOptions, RunOptions):
+    """Also the search for the dev split, and what stage 2 starts from."""
+
+    checkpoint: str | None = None
+    """Stage 1's checkpoint, if it is not OUT/pretrain/best.safetensors."""
+    from_scratch: bool = False
+    """Do without stage 1 (Table 3, rows 1 and 2)."""
+
+    def check(self) -> None:
+        super().check()
+        if self.init_from and (self.checkpoint or self.from_scratch):
+            cause = "--init-from takes the place of stage 1"
+            raise UserError(f"{cause}, so leave out --checkpoint and --from-scratch.")
+        if self.from_scratch and self.descriptions and self.mapper:
+            cause = "only stage 1 trains the mapper"
+            raise UserError(f"{cause}, so --from-scratch needs --no-mapper or --no-descriptions.")

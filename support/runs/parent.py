@@ -15,13 +15,14 @@ class Parent:
         self.needs_mapper = args.stage == "finetune"  # which that stage cannot train
         self.changed: set[str] = set()  # the tensors to which it has given other values
 
-        # The weights that a resumed run accepts as those that it started from. Stage 1 may have
-        # trained on since, so any of its earlier weights will do. --init-from takes only its own.
-        # A run's own last checkpoint can stand in for either.
-        self.ancestors = checkpoint.header.ancestors
+        # A run resumes only if it began from weights with one of these checksums. Stage 1 may have
+        # trained further since, so any of its earlier weights will do. --init-from must be the very
+        # same. A run's own last checkpoint can stand in for either.
+        self.acceptable_checksums = checkpoint.header.ancestors
         is_own = checkpoint.path.resolve() == args.last_checkpoint().resolve()
         if self.is_warm_start and not is_own:
-            self.ancestors = [checksum(checkpoint.tensors)]
+            self.acceptable_checksums = [checksum(checkpoint.tensors)]
+        self.checksum = self.acceptable_checksums[-1]  # of the weights that it has now
 
     def load_into(self, model: MMSLT) -> None:
         """All of stage 1 must fit the model. Of --init-from, it takes the parts that do."""
@@ -33,10 +34,10 @@ class Parent:
     def load_parts_that_fit(self, model: MMSLT) -> None:
         """A part, such as psi_vis, is taken if all of it fits, and is otherwise left new."""
         path = self.checkpoint.path
-        places = model.state_dict()
+        model_tensors = model.state_dict()
         fitting = {}
         for name, tensor in self.checkpoint.tensors.items():
-            if name in places and tensor.shape == places[name].shape:
+            if name in model_tensors and tensor.shape == model_tensors[name].shape:
                 fitting[name] = tensor
 
         new_parts = {weights.part_of(name) for name in weights.to_save(model).keys() - fitting}

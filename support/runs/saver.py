@@ -14,7 +14,7 @@ from support.runs import checkpoint, optimizers, weights
 from support.runs.checkpoint import Checkpoint
 from support.runs.header import Header, Progress
 from support.runs.lineage import START_AGAIN, Lineage
-from support.runs.optimizers import Part
+from support.runs.optimizers import Stateful
 from support.runs.options import RunOptions
 
 
@@ -25,18 +25,18 @@ class Saver:
         self,
         args: RunOptions,
         model: MMSLT,
-        parts: dict[str, Part],
+        stateful: dict[str, Stateful],
         lineage: Lineage,
         changed: set[str],
     ) -> None:
         self.args = args
         self.model = model
-        self.parts = parts
+        self.stateful = stateful
         self.lineage = lineage
         self.folder = args.folder(args.stage)
         self.best_path = self.folder / "best.safetensors"
         self.last_path = args.last_checkpoint()
-        self.best_merit = -math.inf
+        self.best_score = -math.inf
         self.saved_at = time.monotonic()
         # A tensor of the language model is saved from its first change on, even if frozen later.
         self.changed = set(changed)
@@ -53,28 +53,30 @@ class Saver:
     def minutes_since_save(self) -> float:
         return (time.monotonic() - self.saved_at) / 60
 
-    def save(self, reached: Progress, merit: float | None = None) -> bool:
-        """Write `last`, and `best` too if no merit was higher so far. Returns whether it is best.
+    def save(self, reached: Progress, score: float | None = None) -> bool:
+        """Write `last`, and `best` too if no score was higher so far. Returns whether it is best.
 
-        `merit` is that of these very weights, so there is none in the middle of an epoch.
+        `score` is that of these very weights, so there is none in the middle of an epoch.
         """
-        is_best = merit is not None and merit >= self.best_merit
-        if merit is not None:
-            self.best_merit = max(merit, self.best_merit)
+        is_best = score is not None and score >= self.best_score
+        if score is not None:
+            self.best_score = max(score, self.best_score)
 
         if LEADER:
             tensors = self.weights()
             self.lineage.ancestors.append(checkpoint.checksum(tensors))
             # `last` comes first, because `best` can be made from it.
-            with_optimizers = tensors | optimizers.tensors_of(self.parts, self.model)
-            header = self.header(reached, merit, self.parts)
+            with_optimizers = tensors | optimizers.tensors_of(self.stateful, self.model)
+            header = self.header(reached, score, self.stateful)
             checkpoint.write(self.last_path, with_optimizers, header)
             if is_best:
-                checkpoint.write(self.best_path, tensors, self.header(reached, merit, parts={}))
+                checkpoint.write(self.best_path, tensors, self.header(reached, score, stateful={}))
         self.saved_at = time.monotonic()
         return is_best
 
-    def header(self, reached: Progress, merit: float | None, parts: dict[str, Part]) -> Header:
+    def header(
+        self, reached: Progress, score: float | None, stateful: dict[str, Stateful]
+    ) -> Header:
         return Header(
             stage=self.args.stage,
             settings=self.lineage.settings,
@@ -82,33 +84,33 @@ class Saver:
             lm=self.model.lm.origin.fingerprint,
             progress=reached,
             epoch=len(reached.history),
-            score=merit,
-            best_score=self.best_merit,
-            parts=optimizers.plain_state_of(parts),
+            score=score,
+            best_score=self.best_score,
+            parts=optimizers.plain_state_of(stateful),
             identity=self.lineage.identity,
             ancestors=self.lineage.ancestors,
             seen=self.lineage.seen,
         )
 
     def resume(self) -> Progress:
-        """Restore the model and the parts from the folder. Returns how far the run had come."""
+        """Restore the model and the optimisers. Returns how far the run had come."""
         last = self.read(self.last_path)
         best = self.read(self.best_path)
         if best is not None and best.header.score is not None:
-            self.best_merit = best.header.score
+            self.best_score = best.header.score
         if last is None or last.header.progress is None:
             return self.progress_without_last(best)
 
         self.changed |= weights.load(last, self.model)
         self.changed |= last.tensors.keys()
-        optimizers.restore(self.parts, last, self.model)
+        optimizers.restore(self.stateful, last, self.model)
         reached = last.header.progress
 
-        merit = last.header.score
-        last_is_best = merit is not None and merit == last.header.best_score
+        score = last.header.score
+        last_is_best = score is not None and score == last.header.best_score
         best_is_current = best is not None and best.header.epoch == len(reached.history)
         if last_is_best and not best_is_current:  # `best` was deleted, or not yet written
-            self.save(reached, merit)
+            self.save(reached, score)
         elif reached.history and best is None:
             raise UserError(
                 f"{self.folder} lacks its best.safetensors; put it back, or copy last.safetensors "

@@ -18,11 +18,12 @@ from support.options import DataOptions, TranslationOptions, flag
 from support.reading.annotations import parse_columns
 from support.runs.checkpoint import PATHS, Checkpoint
 from support.runs.network import check_lm_is_there
-from support.runs.options import RunOptions
+from support.runs.options import RunOptions, Stage2Options
 from support.runs.parent import Parent
 
 AnyOptions = TypeVar("AnyOptions", bound=DataOptions)
 Training = TypeVar("Training", bound=RunOptions)
+Stage2 = TypeVar("Stage2", bound=Stage2Options)
 Translating = TypeVar("Translating", bound=TranslationOptions)
 
 NETWORK = [field.name for field in fields(NetworkOptions)]
@@ -41,24 +42,18 @@ def settle_stage_1(
 
 
 def settle_stage_2(
-    options: type[Training], argv: list[str], doc: str | None
-) -> tuple[Training, Parent | None]:
+    options: type[Stage2], argv: list[str], doc: str | None
+) -> tuple[Stage2, Parent | None]:
     """The options of finetune.py, and the checkpoint that it starts from, if any."""
     args = cli.parse(options, argv, doc)
     typed = cli.typed_flags(argv)
-    named = vars(args)["checkpoint"]  # these two flags are in finetune.py, which is not imported
-    from_scratch = vars(args)["from_scratch"]
-
     if args.init_from:
-        if named or from_scratch:
-            cause = "--init-from takes the place of stage 1"
-            raise UserError(f"{cause}, so leave out --checkpoint and --from-scratch.")
         return settle_warm_start(args, typed)
-    if from_scratch:
+    if args.from_scratch:
         args.check()
         return args, None
 
-    checkpoint = read_stage_1(args, named)
+    checkpoint = read_stage_1(args)
     args = inherit_network(args, typed, checkpoint)
     args = inherit(args, typed, checkpoint.header.settings, ["seed", "skip_bad_clips"])
     args = inherit_data(args, typed, checkpoint)
@@ -74,12 +69,12 @@ def settle_warm_start(args: Training, typed: set[str]) -> tuple[Training, Parent
     return args, Parent(checkpoint, args)
 
 
-def read_stage_1(args: RunOptions, named: str | None) -> Checkpoint:
+def read_stage_1(args: Stage2Options) -> Checkpoint:
     """The checkpoint of --checkpoint, or else the best of a stage 1 that has finished."""
-    if named:
+    if args.checkpoint:
         # Stage 2's own last checkpoint can stand in for a stage 1 that is gone.
-        is_own = Path(named).resolve() == args.last_checkpoint().resolve()
-        return Checkpoint.read(named, "finetune" if is_own else "pretrain")
+        is_own = Path(args.checkpoint).resolve() == args.last_checkpoint().resolve()
+        return Checkpoint.read(args.checkpoint, "finetune" if is_own else "pretrain")
 
     path = args.best_checkpoint("pretrain")
     checkpoint = Checkpoint.read(path, "pretrain")
@@ -120,8 +115,8 @@ def inherit_data(args: AnyOptions, typed: set[str], checkpoint: Checkpoint) -> A
 
     args = inherit(args, typed, settings, DATA)
     if args.columns == settings.get("columns"):
-        # The run may itself have taken them from one on other data.
-        args = replace(args, fallbacks=frozenset({"columns"}))
+        # That run may have inherited them from one on other data, so the usual ones are tried too.
+        args = replace(args, inherited=frozenset({"columns"}))
     return args
 
 
@@ -136,23 +131,23 @@ def inherit_for_other_data(
         settings["columns"] = ",".join(f"{role}={name}" for role, name in columns.items() if name)
 
     args = inherit(args, typed, settings, names)
-    return replace(args, fallbacks=frozenset({"columns", "fps", "lang"} - typed))
+    return replace(args, inherited=frozenset({"columns", "fps", "lang"} - typed))
 
 
 def inherit(
     args: AnyOptions, typed: set[str], settings: dict[str, Any], names: Iterable[str]
 ) -> AnyOptions:
     """`args` with these of the settings, except for those that were typed. It names overrides."""
-    inherited = {}
+    values = {}
     for name in names:
         if name not in settings:
             continue
         value = getattr(args, name)
         if name not in typed:
-            inherited[name] = settings[name]
+            values[name] = settings[name]
         elif not is_same(name, value, settings[name]):
             say(f"{flag(name, value)} overrides the checkpoint's {name} ({settings[name]}).")
-    return replace(args, **inherited)
+    return replace(args, **values)
 
 
 def is_same(name: str, value: Any, stored: Any) -> bool:

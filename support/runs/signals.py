@@ -31,11 +31,11 @@ class StopRequest:
         """The signal that any rank has had, or 0. All the ranks must stop at the same step."""
         return max(ranks.from_each(self.signal_number))
 
-    def stop_at_once(self) -> None:
-        """For the dev pass, which is long and changes no weight."""
+    def allow_interrupts(self) -> None:
+        """A signal now stops the run at once. The dev pass is long, and changes no weight."""
         self.at_once = True
         if self.signal_number:  # it came since the ranks last agreed to go on
             raise KeyboardInterrupt(self.signal_number)
 
-    def stop_between_steps(self) -> None:
+    def defer_interrupts(self) -> None:
         self.at_once = False

@@ -18,29 +18,29 @@ from model import MMSLT
 from support import files, ranks
 from support.console import LEADER, say
 from support.errors import UserError, is_out_of_memory
-from support.reading.training_data import TrainingData
 from support.runs import optimizers
 from support.runs.diagnostics import PICTURE_FILE, Picture
 from support.runs.lineage import Lineage
 from support.runs.log import Example, Log
-from support.runs.optimizers import Part
+from support.runs.optimizers import Stateful
 from support.runs.options import RunOptions
 from support.runs.parent import Parent
 from support.runs.saver import Saver
 from support.runs.signals import StopRequest
+from support.runs.training_data import TrainingData
 
 
 @contextmanager
 def open_state(
-    args: RunOptions, model: MMSLT, data: TrainingData, parent: Parent | None, **parts: Part
+    args: RunOptions, model: MMSLT, data: TrainingData, parent: Parent | None, **stateful: Stateful
 ) -> Iterator["State"]:
     """Hold the folder OUT/STAGE, and go on from what is saved there.
 
-    `parts` are saved and restored with the model: optimisers, schedulers and scalers.
+    `stateful` has the optimisers, schedulers and scalers to save and restore with the model.
     """
-    optimizers.check_weights_are_saved(parts, model)
+    optimizers.check_weights_are_saved(stateful, model)
     lineage = Lineage(args, data, parent)
-    saver = Saver(args, model, parts, lineage, changed=parent.changed if parent else set())
+    saver = Saver(args, model, stateful, lineage, changed=parent.changed if parent else set())
     steps_per_epoch = len(data.train) // args.batch_size
     steps = args.epochs * steps_per_epoch
 
@@ -55,7 +55,7 @@ def open_state(
         try:
             yield state
         except BaseException as error:
-            state.stop.stop_between_steps()
+            state.stop.defer_interrupts()
             if state.in_dev_pass:  # whatever ended it, the epoch's training is kept
                 saver.save(state.reached)
             if is_out_of_memory(error):
@@ -116,17 +116,21 @@ class State:
         return self.step - self.epoch * self.steps_per_epoch
 
     def start(self) -> None:
-        self.stepped_at = time.monotonic()
+        self.start_clocks()
         if self.steps_in_this_epoch == self.steps_per_epoch:  # it had stopped in the dev pass
             self.start_dev_pass()
 
+    def start_clocks(self) -> None:
+        self.stepped_at = time.monotonic()  # the end of the last update
+        self.waiting_since = self.stepped_at  # when the loop went on to ask for the next batch
+
     def start_dev_pass(self) -> None:
         self.in_dev_pass = True
-        self.stop.stop_at_once()
+        self.stop.allow_interrupts()
 
     def start_step(self) -> None:
         """The batch has arrived."""
-        self.pace.waiting_seconds += time.monotonic() - self.stepped_at
+        self.pace.waiting_seconds += time.monotonic() - self.waiting_since
 
     def end_step(self, losses: dict[str, Tensor]) -> None:
         """Count a step, and log and save if that is due. After a signal, save and stop."""
@@ -156,6 +160,7 @@ class State:
             raise KeyboardInterrupt(signal_number)
         if ends_epoch:
             self.start_dev_pass()
+        self.waiting_since = time.monotonic()
 
     def count(self, losses: dict[str, Tensor]) -> None:
         now = time.monotonic()
@@ -167,7 +172,7 @@ class State:
         reached = self.reached
         reached.step += 1
         reached.seconds += seconds
-        reached.rates = optimizers.learning_rates(self.saver.parts)
+        reached.rates = optimizers.learning_rates(self.saver.stateful)
         for name, loss in losses.items():
             reached.sums[name] = reached.sums.get(name, 0.0) + loss.detach().float()
         self.saver.note_what_trains()
@@ -200,13 +205,13 @@ class State:
     def end_epoch(
         self,
         dev: dict[str, float],
-        merit: float,
+        score: float,
         examples: Sequence[Example] = (),
         picture: Picture | None = None,
     ) -> None:
-        """Log the dev scores, and save. The epoch with the highest `merit` is kept as the best."""
+        """Log the dev scores, and save. The epoch with the highest `score` is kept as the best."""
         self.check_finite(dev)
-        self.stop.stop_between_steps()
+        self.stop.defer_interrupts()
         self.in_dev_pass = False
 
         reached = self.reached
@@ -217,8 +222,8 @@ class State:
         reached.sums = {}
         reached.seconds = 0.0
 
-        is_best = self.saver.save(reached, merit)
+        is_best = self.saver.save(reached, score)
         if is_best and picture is not None and LEADER:
             files.write(self.saver.folder / PICTURE_FILE, json.dumps(asdict(picture)))
         self.log.add_epoch(reached, losses, dev, examples, is_best)
-        self.stepped_at = time.monotonic()
+        self.start_clocks()

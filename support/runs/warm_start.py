@@ -7,9 +7,9 @@ from torch import nn
 from model import MMSLT
 from support.descriptions.sources import Descriptions
 from support.reading.clips import Clip
-from support.reading.training_data import TrainingData
 from support.runs.options import RunOptions
 from support.runs.parent import Parent
+from support.runs.training_data import TrainingData
 
 CLIPS_SAMPLED = 256  # for the mean
 

@@ -34,7 +34,7 @@ def to_save(model: MMSLT, changed: Collection[str] = ()) -> dict[str, Tensor]:
 
 def stored_weights(checkpoint: Checkpoint, model: MMSLT) -> dict[str, Tensor]:
     """A checkpoint's tensors, without those of optimisers, or a vocabulary that is not in use."""
-    others = set(checkpoint.header.parts)
+    others = set(checkpoint.header.parts)  # such as "optimizer"
     if not hasattr(model, "vocab"):
         others.add("vocab")
     tensors = checkpoint.tensors
@@ -47,12 +47,12 @@ def part_of(name: str) -> str:
 
 
 def load(checkpoint: Checkpoint, model: MMSLT) -> set[str]:
-    """Every tensor must have its place, and every place its tensor. Returns the changed names."""
+    """The checkpoint must fit the model exactly. Returns the names of the tensors it changed."""
     path = checkpoint.path
     stored = stored_weights(checkpoint, model)
-    places = model.state_dict()
+    model_tensors = model.state_dict()
     if checkpoint.is_authors:  # their file has the frozen weights too, and no τ
-        needed = set(places) - {"log_tau"}
+        needed = set(model_tensors) - {"log_tau"}
     elif checkpoint.header.lm == model.lm.origin.fingerprint:
         needed = set(to_save(model))
     else:
@@ -62,17 +62,17 @@ def load(checkpoint: Checkpoint, model: MMSLT) -> set[str]:
     for name in sorted(needed | set(stored)):
         if name not in stored:
             raise UserError(f"{misfit}: it lacks the tensor {name}.")
-        if name not in places:
+        if name not in model_tensors:
             raise UserError(f"{misfit}: it has an extra tensor {name}.")
-        if stored[name].shape != places[name].shape:
-            shapes = f"{list(stored[name].shape)}, not {list(places[name].shape)}"
+        if stored[name].shape != model_tensors[name].shape:
+            shapes = f"{list(stored[name].shape)}, not {list(model_tensors[name].shape)}"
             raise UserError(f"{misfit}: {name} has the shape {shapes}.")
 
     changed = copy_into(model, stored)
 
-    # Two names of one tied weight share a place, so the later has overwritten the earlier.
+    # Two names of one tied weight share their memory, so the later has overwritten the earlier.
     for name in stored:
-        if not same_values(places[name], stored[name]):
+        if not same_values(model_tensors[name], stored[name]):
             cause = f"{name} is a tied weight, and should be the same tensor as its twin"
             raise UserError(f"{misfit}: {cause}.")
     return changed
@@ -80,11 +80,11 @@ def load(checkpoint: Checkpoint, model: MMSLT) -> set[str]:
 
 def copy_into(model: MMSLT, tensors: dict[str, Tensor]) -> set[str]:
     """Returns the names of the tensors whose values this has changed."""
-    places = model.state_dict()
-    changed = {name for name in tensors if not same_values(places[name], tensors[name])}
+    model_tensors = model.state_dict()
+    changed = {name for name in tensors if not same_values(model_tensors[name], tensors[name])}
     model.load_state_dict(tensors, strict=False)
     return changed
 
 
-def same_values(place: Tensor, stored: Tensor) -> bool:
-    return torch.equal(place.cpu(), stored.to(place.dtype))
+def same_values(current: Tensor, stored: Tensor) -> bool:
+    return torch.equal(current.cpu(), stored.to(current.dtype))

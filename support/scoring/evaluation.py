@@ -4,40 +4,42 @@ import json
 import zlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Generic
+from typing import Generic, TypeVar
 
 from model import MMSLT
 from support import files, ranks
 from support.console import LEADER, say
 from support.descriptions.sources import Descriptions, open_descriptions
 from support.language import Tokenizer
+from support.options import EvaluationOptions
 from support.reading.annotations import SPLITS
 from support.reading.corpus import Corpus
 from support.runs.network import load_network
-from support.runs.settings import Translating, settle_evaluation
+from support.runs.settings import settle_evaluation
 from support.scoring import report
 from support.scoring.results import Provenance, Result
 from support.scoring.sentences import Sentences
 from support.scoring.text import Convention
 
+Options = TypeVar("Options", bound=EvaluationOptions)
 
-class Evaluation(Generic[Translating]):
+
+class Evaluation(Generic[Options]):
     """`args` is evaluate.py's Options, and `typed` names those that were on the command line."""
 
-    def __init__(self, args: Translating, typed: set[str], split: str) -> None:
+    def __init__(self, args: Options, typed: set[str]) -> None:
         ranks.start()
         self.args, self.checkpoint = settle_evaluation(args, typed)
-        self.descriptions_from: str | None = vars(self.args)["descriptions_from"]
-        self.split = split
+        self.split = args.split or "test"
 
         self.corpus = Corpus(self.args)
         self.lang = self.corpus.lang
-        clips = self.corpus.clips([split], scored=True) if LEADER else []
+        clips = self.corpus.clips([self.split], scored=True) if LEADER else []
         self.clips = ranks.from_first(clips)
 
         texts = [clip.text for clip in self.clips]
         names = [clip.name for clip in self.clips]
-        self.references = Sentences(texts, names, f"the {split} split")
+        self.references = Sentences(texts, names, f"the {self.split} split")
 
     def load_network(self) -> tuple[MMSLT, Tokenizer]:
         clips = f"{len(self.clips)} {self.split} clips of {self.args.data}"
@@ -48,7 +50,7 @@ class Evaluation(Generic[Translating]):
         """Only a model without a mapper needs them (Table 3, rows 2 and 4)."""
         if model.config.mapper or not model.config.descriptions:
             return None
-        descriptions = open_descriptions(self.descriptions_from, self.args.out)
+        descriptions = open_descriptions(self.args.descriptions_from, self.args.out)
         descriptions.check(self.clips)
         return descriptions
 
@@ -96,6 +98,7 @@ class Evaluation(Generic[Translating]):
         result: Result,
         hypotheses: list[str],
         convention: Convention,
+        rouge_l: report.Rouge,
         preview: report.Preview | None,
     ) -> Result:
         """Write the files of OUT/eval. Returns the result with its provenance."""
@@ -104,8 +107,8 @@ class Evaluation(Generic[Translating]):
         if not LEADER:
             return result
 
-        examples = report.examples(self.clips, hypotheses, result, convention)
-        captions = report.Captions(self.descriptions_from, self.args.out)
+        examples = report.examples(self.clips, hypotheses, convention, rouge_l)
+        captions = report.Captions(self.args.descriptions_from, self.args.out)
         contents = {
             ".txt": self.named_lines(hypotheses),
             ".ref.txt": self.named_lines(self.references.texts),

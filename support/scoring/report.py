@@ -26,6 +26,7 @@ from support.scoring.results import METRICS, Provenance, Result
 from support.scoring.text import Convention
 
 Preview = Callable[[Clip, int | None], Tensor]  # a clip and a seed -> frames as the model gets them
+Rouge = Callable[[list[str], list[str]], float]  # evaluate.py's rouge_l
 
 STRIP_FRAMES = 8  # that are shown of a clip
 THUMBNAIL = (200, 200)
@@ -48,14 +49,15 @@ class Example:
 
 
 def examples(
-    clips: list[Clip], hypotheses: list[str], result: Result, convention: Convention
+    clips: list[Clip], hypotheses: list[str], convention: Convention, rouge_l: Rouge
 ) -> list[Example]:
     space = "" if convention.by_character else " "
     found = []
-    for clip, text, rouge in zip(clips, hypotheses, result.sentence_rouge, strict=True):
+    for clip, text in zip(clips, hypotheses, strict=True):
         hypothesis = convention.words(text)
         reference = convention.words(clip.text)
-        found.append(Example(clip, hypothesis, reference, space, 100 * rouge))
+        rouge = 100 * rouge_l(hypothesis, reference)
+        found.append(Example(clip, hypothesis, reference, space, rouge))
     return found
 
 

@@ -38,15 +38,11 @@ class Result:
     scores: dict[str, float]
     intervals: dict[str, Interval]
     comparison: dict[str, Difference] | None  # with --compare
-    sentence_rouge: list[float]  # each sentence's ROUGE-L, from 0 to 1
+    sentences: int
     lang: str | None
     signature: str  # sacreBLEU's
     convention: str
     provenance: Provenance | None = None  # two files of sentences have none
-
-    @property
-    def sentences(self) -> int:
-        return len(self.sentence_rouge)
 
     def to_json(self) -> dict[str, Any]:
         stored: dict[str, Any] = {

@@ -72,7 +72,7 @@ def is_table(path: Path, lines: list[str], args: DataOptions) -> bool:
         return header is not None and not re.search("[,;] ", lines[header.line])
 
     # A header with unknown columns is no sentence either. Reading it as a table will refuse it.
-    columns_are_given = args.columns is not None and "columns" not in args.fallbacks
+    columns_are_given = args.columns is not None and "columns" not in args.inherited
     first_line = lines[0][:99] if lines else ""
     return header is not None or columns_are_given or bool(LIKE_A_HEADER.fullmatch(first_line))
 

@@ -27,7 +27,7 @@ def group_by_length(lengths: list[int], batch_size: int, image_size: int) -> lis
 
 
 def run_in_groups(
-    run: Callable[[list[Group]], Iterator[list[Result]]], groups: list[Group]
+    run: Callable[[list[Group]], Iterator[list[Result]]], groups: list[Group], names: list[str]
 ) -> list[Result | UserError]:
     """The result of each clip, or its error, in the order of the indices.
 
@@ -47,10 +47,14 @@ def run_in_groups(
             else:
                 waiting = halves(failed) + waiting
         except RuntimeError as error:
-            if len(waiting[0]) == 1 or not is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
-            # The later groups have longer clips, so they would not fit either.
-            waiting = [half for group in waiting for half in halves(group)]
+            if len(waiting[0]) == 1:
+                [i] = waiting.pop(0)
+                cause = f"the device ran out of memory on {names[i]}"
+                results[i] = UserError(f"{cause}; free some, or cut the clip into sentences.")
+            else:  # the later groups have longer clips, so they would not fit either
+                waiting = [half for group in waiting for half in halves(group)]
     return [results[i] for i in sorted(results)]
 
 

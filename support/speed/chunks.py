@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -18,24 +18,20 @@ LAYOUT = torch.channels_last  # convolutions are fastest with a pixel's channels
 
 
 class InChunks(nn.Module):
-    """Takes the place of a backbone. Its attributes and its state_dict are the backbone's.
+    """Takes the place of a backbone, and keeps its attributes and the names of its weights.
 
     A backbone treats each frame on its own, so only BatchNorm can tell the chunks from the whole.
-    plan(N) says, for each chunk of a training step of N frames, what it keeps.
     """
 
-    def __init__(
-        self,
-        network: nn.Module,
-        plan: Callable[[int], list[Keeps]] | None = None,
-        max_eval_frames: float = math.inf,
-        max_heap_bytes: float = math.inf,
-    ) -> None:
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = nn.utils.convert_conv2d_weight_memory_format(network, LAYOUT)
-        self.plan = plan
-        self.max_eval_frames = max_eval_frames
-        self.max_heap_bytes = max_heap_bytes
+
+        # planning.py sets these three. plan(N) says what each chunk of a step of N frames keeps.
+        self.plan: Callable[[int], list[Keeps]] = lambda N: ["all"]
+        self.max_eval_frames = math.inf
+        self.max_heap_bytes = math.inf
+
         self.register_state_dict_post_hook(hide_wrapper)
         self.register_load_state_dict_pre_hook(show_wrapper)
 
@@ -45,12 +41,20 @@ class InChunks(nn.Module):
         except AttributeError:
             return getattr(super().__getattr__("network"), name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "network" and isinstance(value, nn.Module | nn.Parameter):
+            setattr(self.network, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def named_modules(self, *args: Any, **options: Any) -> Iterator[tuple[str, nn.Module]]:
+        """The names of parameters come from here, so they have no "network." in them."""
+        return self.network.named_modules(*args, **options)
+
     def forward(self, pixels: Tensor) -> Tensor:
         """(N, 3, S, S) -> (N, C)"""
-        if self.training and self.plan is not None:
-            return self.forward_by_plan(pixels, self.plan(len(pixels)))
         if self.training:
-            return self.run(pixels)
+            return self.forward_by_plan(pixels, self.plan(len(pixels)))
         size = int(min(EVAL_CHUNK["cuda" if pixels.is_cuda else "cpu"], self.max_eval_frames))
         return torch.cat([self.run(chunk) for chunk in pixels.split(size)])
 

@@ -9,8 +9,8 @@ from torch import nn
 
 from model import MMSLT
 from support import ranks
-from support.reading.limits import Longest
 from support.runs.options import RunOptions
+from support.runs.preflight import Longest
 from support.speed import memory
 from support.speed.chunks import InChunks, Keeps
 from support.speed.memory import Activations
@@ -19,7 +19,8 @@ USABLE = 0.7  # the share of the memory that a run plans for
 BEST_CHUNK = {"cuda": 256, "cpu": 64}  # frames of 224 px, where a batch is not taken whole
 MIN_CHUNK = 16  # frames. With fewer, BatchNorm's statistics would be poor.
 PROCESS_BYTES = 1.0e9  # on a CPU: Python, its libraries and the data set's lists
-HEAP_MARGIN = 1.5  # on a CPU, in chunks: how far the heap can grow between two looks at it
+GAP_CHUNKS = 1.5  # on a CPU: the gaps in the heap, and a chunk's gradients, as so many chunks
+HEAP_LIMIT = 0.85  # of the usable memory. A heap above that gives back what it has freed.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Planner:
             return ["all"]
         count = min(math.ceil(N / self.chunk), min(frames_by_rank))
         whole_bytes = self.frame.total * N / count
-        lean_bytes = self.frame.convolutions * N / count
+        convolution_bytes = self.frame.convolutions * N / count
 
         # The last chunk keeps all. Of the others, as many as fit keep their convolutions, which
         # saves the most time for the memory. With any room left, those too keep all.
@@ -49,27 +50,27 @@ class Planner:
         plan[-1] = "all"
         room -= whole_bytes
         for i in reversed(range(count - 1)):
-            if lean_bytes > room:
+            if convolution_bytes > room:
                 return plan
             plan[i] = "convolutions"
-            room -= lean_bytes
+            room -= convolution_bytes
         for i in reversed(range(count - 1)):
-            if whole_bytes - lean_bytes > room:
+            if whole_bytes - convolution_bytes > room:
                 return plan
             plan[i] = "all"
-            room -= whole_bytes - lean_bytes
+            room -= whole_bytes - convolution_bytes
         return plan
 
 
 def fit_to_device(
-    model: MMSLT, args: RunOptions, longest: Longest, beside: nn.Module | None = None
+    model: MMSLT, args: RunOptions, longest: Longest, also_on_device: nn.Module | None = None
 ) -> None:
-    """Put the backbone in an InChunks, and apply --compile. `beside` shares the device's memory."""
+    """Put the backbone in an InChunks, and apply --compile."""
     to_compile = [model.psi_enc, model.psi_dec]
     if model.psi_vis is not None:
         backbone = model.psi_vis.backbone
         to_compile.append(backbone)
-        model.psi_vis.backbone = in_chunks(backbone, model, args, longest, beside)
+        model.psi_vis.backbone = in_chunks(backbone, model, args, longest, also_on_device)
 
     if args.compile:
         for part in to_compile:
@@ -77,7 +78,11 @@ def fit_to_device(
 
 
 def in_chunks(
-    backbone: nn.Module, model: MMSLT, args: RunOptions, longest: Longest, beside: nn.Module | None
+    backbone: nn.Module,
+    model: MMSLT,
+    args: RunOptions,
+    longest: Longest,
+    also_on_device: nn.Module | None,
 ) -> InChunks:
     device = ranks.device()
     chunked = InChunks(backbone)
@@ -96,8 +101,13 @@ def in_chunks(
     usable = USABLE * min(ranks.from_each(memory.device_bytes()))
     clips = args.batch_size / ranks.SIZE
     free = (
-        usable - weight_bytes(model, beside) - clips * language_bytes(model, args, longest, token)
+        usable
+        - weight_bytes(model, also_on_device)
+        - clips * language_bytes(model, args, longest, token)
     )
+
+    if dtype != torch.float32:
+        free -= autocast_bytes(model, args)
 
     chunk = args.chunk_frames
     if chunk is None:
@@ -106,10 +116,10 @@ def in_chunks(
         chunk = math.ceil(min(best, max(MIN_CHUNK, half_the_room)))
 
     if device.type == "cpu":
-        margin = HEAP_MARGIN * chunk * frame.total
-        free -= PROCESS_BYTES + margin
-        chunked.max_heap_bytes = usable - margin
-    if args.chunk_frames:  # the flag asks for the least memory, so only one chunk is ever kept
+        free -= PROCESS_BYTES + GAP_CHUNKS * chunk * frame.total
+        chunked.max_heap_bytes = HEAP_LIMIT * usable
+    if args.chunk_frames:  # the flag asks for the least memory
+        # With no room for more, the planner lets only the last chunk keep its activations.
         free = 0
 
     chunked.max_eval_frames = chunk
@@ -117,12 +127,19 @@ def in_chunks(
     return chunked
 
 
-def weight_bytes(model: MMSLT, beside: nn.Module | None) -> float:
+def weight_bytes(model: MMSLT, also_on_device: nn.Module | None) -> float:
     """A weight that trains also has a gradient, and two averages in AdamW."""
     weights = set(model.parameters())
-    if beside is not None:
-        weights |= set(beside.parameters())
+    if also_on_device is not None:
+        weights |= set(also_on_device.parameters())
     return sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in weights)
+
+
+def autocast_bytes(model: MMSLT, args: RunOptions) -> float:
+    """The 16-bit copies of the language model's matrices, which the backward pass needs."""
+    in_use = model.psi_enc if args.stage == "pretrain" else model.lm
+    layers = [layer for layer in in_use.modules() if isinstance(layer, nn.Linear)]
+    return sum(2 * layer.weight.numel() for layer in layers)
 
 
 def language_bytes(model: MMSLT, args: RunOptions, longest: Longest, token: Activations) -> float:

@@ -46,7 +46,9 @@ class Decoder:
     def __init__(self, model: MMSLT, M: Tensor, mask: Tensor) -> None:
         self.model = model
         self.M = M
-        self.mask = mask[:, None, None, :]  # transformers takes a mask with four axes as it is
+        # transformers adds a mask with four axes to the attention scores, as it is.
+        penalties = M.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)
+        self.mask = penalties[:, None, None, :]
         self.shares_M = any(isinstance(layer, SharedByBeams) for layer in model.modules())
         self.token_cache = DynamicCache()
         self.M_cache = DynamicCache()

@@ -19,8 +19,8 @@ class PrefixingLoader(SourceFileLoader):
         return compile(with_prefix(self.get_source(name) or ""), self.path, "exec")
 
 
-# Python picks a folder's loader by the spelling of its path. This spelling is in nobody's sys.path,
-# so the same scripts can still be run in the checkout.
+# Python picks a folder's loader by the spelling of its path. `top` is the checkout under another
+# spelling than any in sys.path, so the scripts can still be imported there without the prefix.
 top = CHECKOUT / "support" / ".."
 __path__ = [str(top)]
 

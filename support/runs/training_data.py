@@ -1,13 +1,14 @@
 """Opening the data of a training run, and finding what it decides about the network."""
 
 import statistics
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from model import Config, NetworkOptions
 from support import ranks
 from support.console import LEADER, say
 from support.descriptions.sources import Descriptions, open_descriptions
 from support.errors import UserError
+from support.options import fields_of
 from support.reading.clips import Clip, read_frames
 from support.reading.corpus import Corpus, repeats
 from support.reading.shapes import shape_of
@@ -25,6 +26,7 @@ class TrainingData:
     dev: list[Clip]
     descriptions: Descriptions | None
     lang: str
+    fps: float | None  # of its folders of frames
     config: Config  # the network's flags, and the three settings that this data decides
 
 
@@ -40,7 +42,7 @@ def open_training_data(
 
 
 def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> TrainingData:
-    options = {field.name: getattr(args, field.name) for field in fields(NetworkOptions)}
+    options = fields_of(NetworkOptions, vars(args))
     # ImageNet's weights are not fetched only to be replaced by those of stage 1, or of this run.
     follows_stage_1 = parent is not None and not args.init_from
     if follows_stage_1 or args.is_resumed():
@@ -81,7 +83,7 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
         width = parent.checkpoint.header.settings.get("description_width", width)
 
     config = Config(**options, description_width=width, frame_rate=frame_rate, aspect=aspect)
-    return TrainingData(train, dev, descriptions, lang, config)
+    return TrainingData(train, dev, descriptions, lang, corpus.fps, config)
 
 
 def typical_rate(clips: list[Clip]) -> float | None:
