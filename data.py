@@ -26,7 +26,8 @@ from support.descriptions.sources import Descriptions
 from support.reading import check, workers
 from support.reading.clips import Clip, read_frames
 from support.reading.limits import MAX_FRAMES
-from support.reading.shapes import Notices, Shape, crop_to_aspect, shape_of
+from support.reading.notices import Notices
+from support.reading.shapes import Shape, crop_or_pad, shape_of, training_shape
 from support.speed.cache import FrameCache
 
 
@@ -74,7 +75,7 @@ class ClipDataset(Dataset[Sample]):
         self.epoch = 0
         # In training, a data set that is small enough is decoded only in the first epoch.
         self.cached_load_frames = FrameCache(load_frames, enabled=augment_seed is not None)
-        # The user is told, once, if clips have to be resampled or cropped.
+        # The user is told, once, if clips have to be resampled or reshaped.
         self.notices = Notices(config)
 
     def __len__(self) -> int:
@@ -96,7 +97,7 @@ class ClipDataset(Dataset[Sample]):
         if self.augment_seed is not None:
             # The draw follows from these three numbers, so a resumed run repeats it.
             rng = np.random.default_rng([self.augment_seed, self.epoch, i])
-            shape = crop_to_aspect(recorded, self.config.aspect)
+            shape = training_shape(recorded, clip, self.config)
             augmentation = draw_augmentation(shape, self.config.image_size, rng)
 
         return Sample(frames, D, clip.text, augmentation, recorded)
@@ -118,8 +119,11 @@ def load_frames(clip: Clip, indices: list[int], config: Config) -> tuple[Tensor,
     """Decode and resize these frames of a clip. Also returns the shape that they had."""
     resized = []
     for frame in read_frames(clip, indices):
+        # A clip of another shape than the training clips would be stretched differently.
+        recorded = shape_of(frame)
+        frame = crop_or_pad(frame, training_shape(recorded, clip, config))
         resized.append(resize(frame, config))
-    return torch.stack(resized), shape_of(frame)
+    return torch.stack(resized), recorded
 
 
 def resized_side(S: int) -> int:
@@ -129,19 +133,16 @@ def resized_side(S: int) -> int:
 
 def resize(frame: np.ndarray, config: Config) -> Tensor:
     """uint8 (height, width, 3) -> (3, 256, 256). The picture is stretched to a square."""
-    # A clip of another shape than the training clips would be stretched differently, so crop it.
-    height, width = crop_to_aspect(shape_of(frame), config.aspect)
-    image = center_crop(torch.from_numpy(frame).permute(2, 0, 1), height, width)
-
+    image = torch.from_numpy(frame).permute(2, 0, 1)
     side = resized_side(config.image_size)
     images = F.interpolate(image.unsqueeze(0), size=side, mode="bicubic", antialias=True)
     return images[0]
 
 
-def center_crop(images: Tensor, height: int, width: int) -> Tensor:
-    top = (images.shape[-2] - height) // 2
-    left = (images.shape[-1] - width) // 2
-    return images[..., top : top + height, left : left + width]
+def center_crop(frames: Tensor, S: int) -> Tensor:
+    """(T, 3, 256, 256) -> (T, 3, S, S)"""
+    margin = (resized_side(S) - S) // 2
+    return frames[:, :, margin : margin + S, margin : margin + S]
 
 
 def draw_augmentation(shape: Shape, S: int, rng: np.random.Generator) -> Tensor:
@@ -209,7 +210,7 @@ def collate(samples: list[Sample], S: int) -> Batch:
             matrix = sample.augmentation.to(device, non_blocking=True)
             clips.append(warp(frames, matrix, S))
         else:
-            clips.append(center_crop(frames, S, S))
+            clips.append(center_crop(frames, S))
 
     features = [sample.D for sample in samples if sample.D is not None]
     return Batch(
@@ -225,11 +226,13 @@ def load_batches(
 ) -> Iterator[Batch]:
     """A batch for each group of indices. Training and translation both load their clips here."""
     order = [i for group in groups for i in group]
+    num_workers = workers.count(num_workers, len(order))
     loader = DataLoader(
         workers.CatchErrors(dataset),  # so that a bad clip gets a short message
         sampler=order,
         batch_size=None,  # single clips, because `collate` must run in the process with the GPU
-        num_workers=workers.count(num_workers, len(order)),
+        num_workers=num_workers,
+        multiprocessing_context=workers.start_method(num_workers),
         pin_memory=torch.cuda.is_available(),
         worker_init_fn=workers.ignore_signals,
     )
@@ -246,7 +249,7 @@ def shuffled_groups(count: int, B: int, seed: int, epoch: int, step: int) -> lis
     order = np.random.default_rng([seed, epoch]).permutation(count).tolist()
     groups = list(BatchSampler(order, batch_size=B, drop_last=True))
     done = step - epoch * len(groups)  # 0, unless the run resumes in the middle of an epoch
-    return [ranks.share(group) for group in groups[done:]]
+    return [ranks.slice_of(group) for group in groups[done:]]
 
 
 def preview(config: Config, clip: Clip, seed: int | None) -> Tensor:

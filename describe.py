@@ -23,6 +23,7 @@ from transformers import (
     AutoProcessor,
     AutoTokenizer,
     BatchFeature,
+    LlavaOnevisionProcessor,
 )
 
 from model import average
@@ -95,7 +96,11 @@ class MLLM:
 
         self.chat = self.as_chat(recipe.prompt)
 
-        dtype = ranks.autocast_type() if device.type == "cuda" else torch.float32
+        # On a GPU, the paper's MLLM runs in fp16, as in the authors' code. bf16 gives other texts.
+        dtype = torch.float32
+        if device.type == "cuda":
+            is_papers = isinstance(self.processor, LlavaOnevisionProcessor)
+            dtype = torch.float16 if is_papers else ranks.autocast_type()
         self.model = hub.load_model(
             AutoModelForImageTextToText, recipe.mllm, dtype=dtype, device_map=device
         )
@@ -146,6 +151,8 @@ class DescriptionEncoder:
         self.pooling = recipe.pooling
 
         self.tokenizer = hub.load(AutoTokenizer, recipe.encoder)
+        if self.pooling == "cls" and self.tokenizer.cls_token is None:
+            raise UserError(f"{recipe.encoder} has no [CLS] token; add --pooling mean.")
         self.tokenizer.padding_side = "right"  # so that [CLS] is always at position 0
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 

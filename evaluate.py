@@ -16,7 +16,6 @@ import numpy as np
 from sacrebleu.metrics import BLEU
 
 from support import cli
-from support.errors import UserError
 from support.options import EvaluationOptions
 from support.scoring import significance
 from support.scoring.results import Result, print_result
@@ -32,23 +31,12 @@ class Options(EvaluationOptions):
 
     augmentation: bool = False
     """Show a clip before and after augmentation in the report."""
-    hyp: str | None = None
-    """Score this file of translations, and run no model."""
-    ref: str | None = None
-    """The references for --hyp: a text file, or an annotation table."""
-    compare: str | None = None
-    """Another system's translations, for a paired permutation test."""
     period: bool = False
     """Append " ." to each sentence, as SignJoey and many later papers do."""
     tokenize: str | None = None
     """sacreBLEU's tokenizer. It is otherwise 13a, or char for a script without spaces."""
     json: bool = False
     """Print the results as JSON."""
-
-    def check(self) -> None:
-        super().check()
-        if bool(self.hyp) != bool(self.ref):
-            raise UserError("scoring files takes both --hyp and --ref.")
 
 
 def score(hypotheses: Sequence[str], references: Sequence[str]) -> dict[str, float]:
@@ -139,7 +127,7 @@ def evaluate_checkpoint(args: Options, typed: set[str]) -> None:
     evaluation = Evaluation(args, typed)
     args = evaluation.args
     references = evaluation.references.texts
-    other = read_other_system(args.compare, evaluation.references, args)
+    other = read_other_system(evaluation.references, args)
     convention = convention_for(references, args.tokenize)
 
     # Translate each clip by Sec. A's beam search: 8 beams, and a length penalty of 1.
@@ -154,14 +142,14 @@ def evaluate_checkpoint(args: Options, typed: set[str]) -> None:
 
     # Write the translations, the scores and the report.
     augment = functools.partial(preview, model.config) if args.augmentation else None
-    result = evaluation.save(result, hypotheses, convention, rouge_l, augment)
+    result = evaluation.save(result, hypotheses, translator.notices, convention, rouge_l, augment)
     print_result(result, args.json)
 
 
 def evaluate_files(args: Options) -> None:
     """Score the translations in --hyp against the references in --ref."""
-    hypotheses, references = read_files(str(args.hyp), str(args.ref), args.split, args)
-    other = read_other_system(args.compare, references, args)
+    hypotheses, references = read_files(args)
+    other = read_other_system(references, args)
     convention = convention_for(references.texts, args.tokenize)
 
     result = full_result(hypotheses, references.texts, other, convention, args.period, args.lang)

@@ -127,7 +127,7 @@ def main(argv: list[str]) -> None:
     tokenizer = Tokenizer(args.lm, data.lang)
     model = MMSLT(data.config, load_lm(args.lm))
     if parent is not None:  # --from-scratch has none
-        parent.load_into(model)
+        parent.load_into(model, data.encoder)
 
     freeze(model.psi_dm)  # F.2 line 2
     freeze(model.log_tau)  # τ has no part in this stage

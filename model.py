@@ -45,6 +45,9 @@ class NetworkOptions:
     """Start ψ_vis from its pre-trained weights."""
     image_size: int = 224
     """S, the side of the crop that ψ_vis sees."""
+    fit: Literal["height", "crop", "none"] = "height"
+    """For a clip of another shape than the training clips: keep its whole height and crop or pad
+    its sides, or crop it at the centre, or leave it."""
     descriptions: bool = True
     """Use descriptions (Table 3)."""
     mapper: bool = True
@@ -66,7 +69,7 @@ class Config(NetworkOptions):
     frame_rate: float | None = None
     """The training clips' frames a second. data.py brings every clip to this rate."""
     aspect: float | None = None
-    """The training clips' width over their height. data.py crops every clip to this shape."""
+    """The training clips' width over their height. data.py brings every clip to this shape."""
 
 
 class Output(NamedTuple):

@@ -50,6 +50,8 @@ class Options(RunOptions):
     """The learning rate that the cosine starts from."""
     weight_decay: float = 0.2
     """AdamW's weight decay."""
+    contrast: int | None = None
+    """Compute Eq. (5) within groups of so many clips. The authors' code has 4, the paper all B."""
     lam: float = 0.1
     """λ of Eq. (6) (Fig. C.1)."""
     align: Literal["encoder", "adapter", "none"] = "encoder"
@@ -65,6 +67,8 @@ class Options(RunOptions):
         require_not_negative(self, "weight_decay", "lam")
         if self.align != "none" and self.batch_size == 1:
             raise UserError("with --batch-size 1 there is no contrast, so Eq. (5) is always zero.")
+        if self.contrast is not None and (self.contrast < 2 or self.batch_size % self.contrast):
+            raise UserError("--contrast must be at least 2, and divide --batch-size.")
         has_loss_dm = self.descriptions and self.mapper and self.lam > 0
         if self.align == "none" and not has_loss_dm:
             raise UserError("that leaves stage 1 without a loss; use finetune.py --from-scratch.")
@@ -104,6 +108,14 @@ def alignment_loss(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor) -> Tensor:
     return (clip_to_sentence + sentence_to_clip) / 2
 
 
+def alignment_loss_in_groups(M_tilde: Tensor, L_tilde: Tensor, tau: Tensor, size: int) -> Tensor:
+    """--contrast: in the authors' code, a clip is contrasted only with those on its own GPU."""
+    total = M_tilde.new_zeros(())
+    for M_group, L_group in zip(M_tilde.split(size), L_tilde.split(size), strict=True):
+        total = total + len(M_group) * alignment_loss(M_group, L_group, tau)
+    return total / len(M_tilde)
+
+
 class MMLP(nn.Module):
     """A batch in, its losses out. It is a module because DDP tracks only a `forward`."""
 
@@ -139,6 +151,8 @@ class MMLP(nn.Module):
         if self.args.align != "none":  # Table 3, row 3, does without it
             tau = self.model.log_tau.exp().clamp(min=0.01)  # the floor keeps the logits in range
             loss_align = alignment_loss(M_tilde, L_tilde, tau)  # Eq. (5)
+            if self.args.contrast:  # not in the paper
+                loss_align = alignment_loss_in_groups(M_tilde, L_tilde, tau, self.args.contrast)
 
         loss_dm = M_tilde.new_zeros(())
         if out.D_hat is not None and batch.D is not None:  # Table 3, row 4, does without it

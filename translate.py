@@ -26,10 +26,12 @@ from support.console import LEADER, progress, say
 from support.descriptions.sources import Descriptions
 from support.errors import UserError
 from support.language import Tokenizer
-from support.options import TranslationOptions
+from support.options import Fit, TranslationOptions
 from support.reading.arguments import entries_in, entry_for
 from support.reading.clips import Clip, Entry, open_clip
+from support.reading.file_cache import FileCache
 from support.reading.limits import check_length
+from support.reading.notices import Notices
 from support.runs.checkpoint import Checkpoint
 from support.runs.network import load_network
 from support.runs.settings import settle_translation
@@ -40,8 +42,8 @@ from support.speed.search import beam_search
 
 @dataclass(frozen=True)
 class Options(TranslationOptions):
-    split: str | None = None
-    """Take only these rows of a table with a split column: train, dev or test."""
+    limit: int | None = None
+    """Use the model of the trial with this --limit. Every clip is translated all the same."""
 
     # The clips are arguments here, and a bad one never stops the others. So these are no flags.
     data: tyro.conf.Suppress[str] = ""
@@ -70,6 +72,7 @@ class Translator:
         self.beams = beams
         self.batch_size = batch_size
         self.workers = workers
+        self.notices = Notices(model.config)  # of the clips that were last translated
 
         if tokenizer.writes_bytes:  # ByT5
             max_new_tokens *= 5
@@ -77,14 +80,19 @@ class Translator:
 
     @classmethod
     def load(
-        cls, path: str | Path, lm: str | None = None, lang: str | None = None, **search: int
+        cls,
+        path: str | Path,
+        lm: str | None = None,
+        lang: str | None = None,
+        fit: Fit | None = None,
+        **search: int,
     ) -> "Translator":
         """From a checkpoint of finetune.py, or the authors'.
 
         `search` takes max_new_tokens, beams and batch_size.
         """
         checkpoint = Checkpoint.read(path, "finetune")
-        model, tokenizer = load_network(checkpoint, lm, lang)
+        model, tokenizer = load_network(checkpoint, lm, lang, fit)
         return cls(model, tokenizer, **search)
 
     def translate(self, clip: Any, fps: float | None = None) -> Any:
@@ -134,9 +142,10 @@ class Translator:
         results: dict[Entry, Translation | UserError] = {}
         clips: dict[Entry, Clip] = {}
         lengths = []
+        cache = FileCache()
         for entry in dict.fromkeys(entries):
             try:
-                clip = open_clip(entry)
+                clip = open_clip(entry, cache)
                 T = len(frames_to_use(clip, config))
                 check_length(clip, T, self.model)
             except UserError as error:
@@ -146,6 +155,7 @@ class Translator:
             lengths.append(T)
 
         dataset = ClipDataset(list(clips.values()), config, descriptions)
+        self.notices = dataset.notices
 
         def translate_groups(groups: list[list[int]]) -> Iterator[list[Translation]]:
             for batch in load_batches(dataset, groups, self.workers):
@@ -178,13 +188,12 @@ def main(argv: list[str]) -> None:
 
     entries = []
     for name in names:
-        entries += entries_in(name, args.split, args)
-    entries = entries[: args.limit]
+        entries += entries_in(name, args.split_name, args)
     if not entries:
         raise UserError("name at least one video, folder or table with clips.")
 
     say(f"Translating with {checkpoint.path}.")
-    model, tokenizer = load_network(checkpoint, args.lm, args.lang)
+    model, tokenizer = load_network(checkpoint, args.lm, args.lang, args.fit)
     translator = Translator(
         model, tokenizer, args.max_new_tokens, args.beams, args.batch_size, args.workers
     )

@@ -187,7 +187,7 @@ class Bench:
         with DEVICE:
             processor, model = synthetic.llava(self.plan["mllm"])
         if GPU:
-            model.to(torch.bfloat16 if self.ours else torch.float16)
+            model.to(torch.float16)
         replies = VariedReplies(model)
         text_weights = count_weights(model.model.language_model.layers)
         vision_weights = count_weights(model.model.vision_tower)

@@ -14,7 +14,12 @@ OPEN_BARS: weakref.WeakSet[tqdm] = weakref.WeakSet()
 
 def say(message: str) -> None:
     if LEADER:
-        tqdm.write(message, file=sys.stderr)
+        say_on_any_rank(message)
+
+
+def say_on_any_rank(message: str) -> None:
+    """For what only this rank can know."""
+    tqdm.write(message, file=sys.stderr)
 
 
 def progress(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm:

@@ -43,7 +43,14 @@ def load_model(
     auto_class: Any, name: str, dtype: torch.dtype = torch.float32, **options: Any
 ) -> transformers.PreTrainedModel:
     """The same for a model, which is returned in eval mode."""
-    model, report = load(auto_class, name, dtype=dtype, output_loading_info=True, **options)
+    model, report = load(
+        auto_class,
+        name,
+        dtype=dtype,
+        use_kernels=False,  # or on a GPU, transformers may fetch code from the hub for its layers
+        output_loading_info=True,
+        **options,
+    )
 
     # transformers would fill a missing weight with random numbers. BERT's pooler is never used.
     missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)

@@ -13,7 +13,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from support import hub, ranks
 from support.errors import UserError
@@ -21,6 +27,7 @@ from support.reading.clips import Entry
 
 FAMILIES = ("mbart", "m2m_100", "bart", "t5", "mt5", "umt5")  # NLLB is an m2m_100, and ByT5 a t5
 NLLB_CODES = {"de": "deu_Latn", "zh": "zho_Hans", "en": "eng_Latn"}  # --lang takes its others too
+ANY_LANGUAGE = "take an --lm that needs no code, such as google/mt5-base"
 IGNORE = -100  # the label that F.cross_entropy skips
 
 
@@ -32,12 +39,17 @@ class Origin:
     names: frozenset[str]  # of its tensors
 
 
-def load_lm(name: str) -> PreTrainedModel:
-    """A pre-trained encoder-decoder, with its Origin in the attribute `origin`."""
+def load_config(name: str) -> PreTrainedConfig:
     config = hub.load(AutoConfig, name)
     if config.model_type not in FAMILIES:
-        advice = "--lm takes mBART, M2M-100, NLLB, BART or a T5"
+        advice = "--lm takes an encoder-decoder: mBART, M2M-100, NLLB, BART or a T5"
         raise UserError(f"{name} is a {config.model_type} model; {advice}.")
+    return config
+
+
+def load_lm(name: str) -> PreTrainedModel:
+    """A pre-trained encoder-decoder, with its Origin in the attribute `origin`."""
+    config = load_config(name)
 
     # As in mBART, every layer trains in every step.
     config.encoder_layerdrop = 0.0
@@ -71,7 +83,7 @@ class Tokenizer:
             self.inner.src_lang = self.find_code(name, lang)
         elif self.inner.bos_token and not lang.lower().startswith("en"):  # BART
             cause = f"the tokenizer of {name} has no language {lang!r}"
-            raise UserError(f"{cause}; it is for English alone.")
+            raise UserError(f"{cause}; it is for English alone, so {ANY_LANGUAGE}.")
 
         self.prefix = self.find_prefix()
         # With --small-vocab, the sorted ids of the tokens that ψ_dec has logits for.
@@ -86,7 +98,8 @@ class Tokenizer:
             if wanted in (code.lower(), language) or code == NLLB_CODES.get(wanted):
                 return code
         known = ", ".join(list(codes)[:60])
-        raise UserError(f"the tokenizer of {name} has no language {wanted!r}; it has {known}.")
+        cause = f"the tokenizer of {name} has no language {wanted!r}"
+        raise UserError(f"{cause}; {ANY_LANGUAGE}, or give a related language's code: {known}.")
 
     def find_prefix(self) -> list[int]:
         """What the decoder is given before it chooses a word. See the table at the top."""

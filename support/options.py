@@ -10,6 +10,9 @@ from typing import Any, Literal
 import tyro
 
 from support.errors import UserError
+from support.splits import split_named
+
+Fit = Literal["height", "crop", "none"]  # as in model.py, which is slow to import
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,16 @@ class DataOptions(Flags):
 
     def best_checkpoint(self, stage: str) -> Path:
         """That of the stage. A trial that has not run the stage takes that of the full run."""
-        folder = self.folder(stage)
-        if not folder.exists():
-            folder = Path(self.out, stage)
-        return folder / "best.safetensors"
+        for folder in (self.folder(stage), Path(self.out, stage)):
+            if folder.exists():
+                return folder / "best.safetensors"
+
+        trials = sorted(Path(self.out).glob(f"trial-*/{stage}/best.safetensors"))
+        if trials:
+            limit = trials[0].parent.parent.name.removeprefix("trial-")
+            advice = f"add --limit {limit}, or run {stage}.py without it"
+            raise UserError(f"{self.out} has only a trial of {stage}.py; {advice}.")
+        return Path(self.out, stage, "best.safetensors")
 
 
 @dataclass(frozen=True)
@@ -86,19 +95,48 @@ class TranslationOptions(SearchOptions, DataOptions):
     """The most clips that a rank decodes together."""
     workers: int | None = None
     """Loader processes for each rank. Otherwise it takes the spare cores beside a GPU."""
+    split: str | None = None
+    """Take only these rows of a table with a split column: train, dev or test."""
+    fit: Fit | None = None
+    """How to fit a clip of another shape than the training clips, if not as in training."""
 
     def check(self) -> None:
         super().check()
         require_positive(self, "batch_size")
         require_not_negative(self, "workers")
 
+    @property
+    def split_name(self) -> str | None:
+        """--split as this project spells it: val and valid are dev."""
+        return None if self.split is None else split_named(self.split, "--split")
+
 
 @dataclass(frozen=True)
 class EvaluationOptions(TranslationOptions):
-    split: Literal["train", "dev", "test"] | None = None
-    """The clips to translate, which are otherwise those of test. With --ref, the rows to take."""
+    split: str | None = None
+    """The clips to translate: train, dev, or by default test. With --ref, the rows to take."""
     descriptions_from: str | None = None
     """The folder of the descriptions, if they are not the run's own."""
+    hyp: str | None = None
+    """Score this file of translations, and run no model."""
+    ref: str | None = None
+    """The references for --hyp: a text file, a table or a label file."""
+    compare: str | None = None
+    """Another system's translations, for a paired permutation test."""
+    hyp_column: str | None = None
+    """The column of the sentences, if --hyp is a table."""
+    ref_column: str | None = None
+    """The same for --ref."""
+    compare_column: str | None = None
+    """The same for --compare."""
+
+    def check(self) -> None:
+        super().check()
+        if bool(self.hyp) != bool(self.ref):
+            raise UserError("scoring files takes both --hyp and --ref.")
+        for name in ("hyp", "ref", "compare"):
+            if getattr(self, f"{name}_column") and not getattr(self, name):
+                raise UserError(f"--{name}-column needs --{name}.")
 
 
 def require_positive(args: Flags, *names: str) -> None:

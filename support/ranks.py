@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from support import cli
+from support import cli, gpu
+from support.console import say
 from support.errors import UserError
 from support.speed import allocator
 
@@ -22,12 +23,13 @@ Item = TypeVar("Item")
 
 RANK = int(os.environ.get("RANK", 0))  # this process's number
 SIZE = int(os.environ.get("WORLD_SIZE", 1))  # how many there are
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))  # its number on this machine
 LOCAL_SIZE = int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # how many of them are on this machine
 
 
 def device() -> torch.device:
     if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        return torch.device("cuda", LOCAL_RANK)
     return torch.device("cpu")
 
 
@@ -48,14 +50,20 @@ def autocast_type(precision: str = "auto") -> torch.dtype:
 
 def start() -> torch.device:
     """Take this rank's device, and join the other ranks."""
+    gpus = torch.cuda.device_count()
+    if torch.cuda.is_available() and gpus < LOCAL_SIZE:
+        cause = f"this machine has {gpus} GPUs for {LOCAL_SIZE} ranks"
+        raise UserError(f"{cause}; lower --nproc_per_node.")
+    if gpu.is_present():
+        gpu.check_it_runs(LOCAL_RANK)
+    gpu.avoid_cudnn_attention()
+
     if torch.cuda.is_available():
-        gpus = torch.cuda.device_count()
-        if gpus < LOCAL_SIZE:
-            cause = f"this machine has {gpus} GPUs for {LOCAL_SIZE} ranks"
-            raise UserError(f"{cause}; lower --nproc_per_node.")
         torch.cuda.set_device(device())
+        say(f"Running on {SIZE} x {torch.cuda.get_device_name()}.")
     else:
         allocator.keep_freed_memory()
+        say("Running on the CPU.")
 
     if SIZE > 1 and not dist.is_initialized():
         # Tensors on a GPU travel by NCCL. All else goes by gloo, which never waits for a GPU.
@@ -75,6 +83,12 @@ def leave() -> None:
 def share(items: Sequence[Item]) -> Sequence[Item]:
     """This rank's part of a list. Nothing is repeated to even out the parts."""
     return items[RANK::SIZE]
+
+
+def slice_of(batch: Sequence[Item]) -> Sequence[Item]:
+    """This rank's part of a training batch. `all_gather` then gives the batch in its own order."""
+    size = len(batch) // SIZE
+    return batch[RANK * size : (RANK + 1) * size]
 
 
 def from_each(value: Item) -> list[Item]:

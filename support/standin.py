@@ -27,6 +27,7 @@ from support.options import DataOptions, require_not_negative, require_positive
 from support.reading.clips import Entry
 from support.reading.corpus import Corpus
 from support.reading.limits import check_sentences
+from support.scoring.text import UNSPACED
 
 MAX_WORDS = 8000  # in its vocabulary
 BATCH_SIZE = 32
@@ -49,7 +50,9 @@ class Options(DataOptions):
 def word_tokenizer(sentences: list[str]) -> MBart50Tokenizer:
     """mBART-50's tokenizer and language codes, over the commonest words and every character."""
     words = " ".join(sentences).split()
-    word_counts = Counter(f"▁{word}" for word in words if len(word) < 30)  # ▁ starts a word
+    # In a script without spaces such a "word" is a whole sentence, so there characters must do.
+    real_words = [word for word in words if len(word) < 30 and not UNSPACED.search(word)]
+    word_counts = Counter(f"▁{word}" for word in real_words)  # ▁ starts a word
     counts = dict(word_counts.most_common(MAX_WORDS))
     for character in sorted({"▁", *"".join(words)}):
         counts[character] = 1

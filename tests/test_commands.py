@@ -15,19 +15,20 @@ import evaluate
 from support.files import connect, read_log
 
 
-def assert_same_first_step(a, b):
+def assert_same_first_step(a, b, tolerance=5e-3):
     for stage in ("pretrain", "finetune"):
         one, two = (read_log(out / stage)[0] | {"train_seconds": 0} for out in (a, b))
         assert one == pytest.approx(two, 1e-4)
     for one, two in zip(*(torch.load(out / "gradients.pt") for out in (a, b)), strict=True):
         assert sum(bool(x.any()) for x in one) > 60
         for x, y in zip(one, two, strict=True):
-            assert (x - y).norm() <= 5e-3 * x.norm() + 1e-6
+            assert (x - y).norm() <= tolerance * x.norm() + 1e-6
 
 
-def test_two_ranks_give_the_loss_and_gradients_of_one(inputs, out):
+@pytest.mark.parametrize("flags", [[], ["--contrast", 2]])
+def test_two_ranks_give_the_loss_and_gradients_of_one(inputs, out, flags):
     for ranks in (1, 2):
-        launch("tests/first_step.py", inputs, out / str(ranks), ranks=ranks)
+        launch("tests/first_step.py", inputs, out / str(ranks), "eval", "fp32", *flags, ranks=ranks)
     assert_same_first_step(out / "1", out / "2")
 
 

@@ -31,7 +31,7 @@ def test_every_stage_runs_on_the_gpu(inputs, out, precision, ranks):
 
 
 def test_the_gpu_gives_the_cpus_loss_and_gradients(inputs, out, monkeypatch):
-    launch("tests/first_step.py", inputs, out / "gpu", ranks=min(2, GPUS))
+    launch("tests/first_step.py", inputs, out / "gpu", "eval", "fp32", ranks=min(2, GPUS))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    launch("tests/first_step.py", inputs, out / "cpu")
+    launch("tests/first_step.py", inputs, out / "cpu", "eval", "fp32")
     assert_same_first_step(out / "cpu", out / "gpu")

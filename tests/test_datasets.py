@@ -3,6 +3,7 @@ import os
 import pickle
 import shutil
 
+import numpy as np
 import pytest
 from helpers import (
     SHARED,
@@ -10,6 +11,7 @@ from helpers import (
     describe_flags,
     finetune_flags,
     needs_shared,
+    open_clips,
     pretrain_flags,
     refusal,
 )
@@ -23,8 +25,10 @@ from benchmarks import synthetic
 from support.errors import UserError
 from support.options import DataOptions
 from support.reading import check
-from support.reading.annotations import SPLITS
-from support.reading.corpus import Corpus, open_entries
+from support.reading.clips import read_frames
+from support.reading.corpus import Corpus
+from support.reading.opening import open_entries
+from support.splits import SPLITS
 
 
 def put(path, text):
@@ -385,3 +389,82 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
     assert advice in refusal(check, "--data", tmp_path)
     put(tmp_path / "test.csv", mended or table)
     call(check, "--data", tmp_path, *flags)
+
+
+@pytest.mark.parametrize(
+    "column", ["clip_start", "verse_start", "startFrame", "Start(s)", "offset", "from", "t_end"]
+)
+def test_a_column_of_times_is_never_passed_over(tmp_path, capsys, column):
+    clip(tmp_path / "a.mp4", 50)
+    put(tmp_path / "test.csv", f"video,{column},to,text\na.mp4,1,2,rain\n")
+    assert f"has a column {column.lower()}; give --columns" in refusal(check, "--data", tmp_path)
+    [row] = listing(capsys, "--data", tmp_path, "--columns", f"start={column},end=to")
+    assert row[2] == "25"
+
+
+def test_columns_that_only_sound_like_times(tmp_path, capsys):
+    clip(tmp_path / "a.mp4", 5)
+    put(tmp_path / "test.csv", "video,gender,from,weekend,text\na.mp4,1,Berlin,0,rain\n")
+    assert listing(capsys, "--data", tmp_path) == [["test", "a.mp4", "5", "rain"]]
+
+
+def test_one_whole_video_cannot_have_two_sentences(tmp_path):
+    clip(tmp_path / "a.mp4", 50)
+    put(tmp_path / "test.csv", "video,anfang,schluss,text\na.mp4,0,1,rain\n./a.mp4,1,2,snow\n")
+    message = refusal(check, "--data", tmp_path, "--list")
+    assert "row 2 and test.csv row 3 give the whole of ./a.mp4 two sentences" in message
+    call(check, "--data", tmp_path, "--columns", "start=anfang,end=schluss")
+
+
+@pytest.mark.parametrize("times, frames", [("-1,1", "25"), ("1.2,-1", "20"), (",", "50")])
+def test_one_empty_time_is_refused_and_minus_one_is_the_videos_own(tmp_path, capsys, times, frames):
+    clip(tmp_path / "a.mp4", 50)
+    put(tmp_path / "test.csv", f"video,start,end,text\na.mp4,{times},rain\n")
+    assert listing(capsys, "--data", tmp_path)[0][2] == frames
+    if "-1" in times:
+        put(tmp_path / "test.csv", f"video,start,end,text\na.mp4,{times.replace('-1', '')},rain\n")
+        assert "row 2: one of its two times is empty" in refusal(check, "--data", tmp_path)
+
+
+def test_clips_in_folders_by_split_and_signer(tmp_path, capsys):
+    for name, T in {"test/P/t1": 2, "test/Q/t2": 3, "train/P/t1": 4, "train/P/t3": 5}.items():
+        clip(tmp_path / f"video/{name}.mp4", T)
+    put(tmp_path / "label/test.csv", "Id,Sentence\nt1,rain\nt2,snow\n")
+    flags = ["--data", tmp_path, "--frames", tmp_path / "video"]
+    flags += ["--columns", "video=Id,text=Sentence"]
+    assert [row[1:3] for row in listing(capsys, *flags)] == [["t1", "2"], ["t2", "3"]]
+
+    put(tmp_path / "label/test.csv", "Id,Sentence\nt1,rain\nt3,snow\n")
+    assert "t3 is missing" in refusal(check, *flags)  # the one in train/ is another
+    clip(tmp_path / "video/test/Q/t1.mp4")
+    assert "row 2: t1 could be" in refusal(check, *flags)
+
+
+@pytest.mark.parametrize(
+    "name, content, kind",
+    [
+        ("metadata.jsonl", '{"file_name": "a.mp4", "text": "rain"}\n', "JSON"),
+        ("all.json", '[\n  {\n    "video": "a.mp4",\n    "text": "rain"\n  }\n]', "JSON"),
+        ("a.srt", "1\n00:00:00,000 --> 00:00:01,500\nrain\n", "subtitles"),
+        ("a.vtt", "WEBVTT\n\n00:00.000 --> 00:01.500\nrain\n", "subtitles"),
+        ("a.eaf", '<?xml version="1.0"?>\n<ANNOTATION_DOCUMENT>\n', "XML, as ELAN's"),
+    ],
+)
+def test_another_format_is_named(tmp_path, name, content, kind):
+    put(tmp_path / name, content)
+    message = refusal(check, "--data", tmp_path / name)
+    assert f"holds {kind}" in message and "make a CSV table" in message
+    assert "--columns" not in message
+
+
+def test_a_folder_is_listed_and_read_once_for_all_its_ranges(tmp_path, monkeypatch):
+    clip(tmp_path / "long", 40)
+    rows = "".join(f"long,{n},{n + 1},rain\n" for n in range(20))
+    put(tmp_path / "test.csv", f"video,start,end,text\n{rows}")
+    listings, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
+
+    parts = opened(tmp_path, fps=2).clips(["test"])
+    frames = [frame for part in parts for frame in read_frames(part)]
+    assert listings.count(tmp_path / "long") == 2  # for the frames, and for their checksum
+    assert np.array_equal(frames, list(read_frames(*open_clips([tmp_path / "long"]))))

@@ -143,7 +143,8 @@ def test_a_large_frame_shrinks_to_the_towers_size_unless_the_store_has_another(
     inputs, tmp_path, monkeypatch
 ):
     def shapes(out, *flags):
-        call(describe, *describe_flags(inputs, tmp_path / out), "--data", tmp_path, *flags)
+        flags = ["--data", tmp_path, "--fit", "none", *flags]
+        call(describe, *describe_flags(inputs, tmp_path / out), *flags)
         return [texts_of(tmp_path / out, clip)[0] for clip in clips_of(tmp_path)]
 
     answer_with(monkeypatch, lambda _, job: str(job.frames[0].shape))

@@ -268,7 +268,7 @@ def test_a_wide_fast_recording_reaches_the_model_as_a_training_clip_would(inputs
     a, b, c = batches([plain, fast, fast], 1, config)
     assert torch.equal(a.frames, b.frames) and torch.equal(a.frames, c.frames)
     [line] = capsys.readouterr().err.splitlines()
-    assert "from 22 frames to 11" in line and "from 72x40 to the central 36x40" in line
+    assert "from 22 frames to 11" in line and "cropped from 72x40 to 36x40" in line
 
 
 def test_translating_a_folder_and_a_table_gives_lines_that_evaluate_scores(
@@ -301,7 +301,7 @@ def test_one_bad_file_loses_no_other_result(inputs, trained, tmp_path, capsys, w
         shutil.copytree(inputs / "data" / name, tmp_path / name)
     (tmp_path / "test1/images0012.png").write_text("damaged")
     (tmp_path / "cut.mp4").write_bytes(record(tmp_path / "cut.mp4", range(9)).read_bytes()[:500])
-    (tmp_path / "old.wmv").write_text("of a kind that is not read")
+    (tmp_path / "old.wmv").write_text("no video")
     assert "3 of 5 clips" in refusal(translate, tmp_path, "--out", trained, "--workers", workers)
     printed, translator = (
         capsys.readouterr(),

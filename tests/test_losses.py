@@ -48,6 +48,15 @@ def test_eq5_against_numpy(B, tau, seed):
     ).item() == pytest.approx(expected, 1e-5)
 
 
+def test_eq5_in_the_authors_groups_of_four():
+    M, L = torch.randn(2, 10, 6, generator=torch.Generator().manual_seed(0))
+    tau = torch.tensor(0.3)
+    a, b, rest = (alignment_loss(M[i : i + 4], L[i : i + 4], tau) for i in (0, 4, 8))
+    in_groups = pretrain.alignment_loss_in_groups
+    torch.testing.assert_close(in_groups(M[:8], L[:8], tau, 4), (a + b) / 2)
+    torch.testing.assert_close(in_groups(M, L, tau, 4), (4 * a + 4 * b + 2 * rest) / 10)  # on dev
+
+
 @pytest.mark.parametrize("tau, used, lam", [(0.5, 0.5, 0.1), (0.5, 0.5, 0.7), (0.001, 0.01, 0.1)])
 def test_eq6_by_hand(tau, used, lam):
     class Model(SimpleNamespace):

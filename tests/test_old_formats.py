@@ -31,7 +31,7 @@ import pretrain
 from benchmarks import synthetic
 from data import center_crop
 from support.files import read_log
-from support.reading import video
+from support.reading import pictures
 from translate import Translator
 
 RELEASES = {"caa5d6f": 1, "f37e884": 2, "eb90ce5": 2}  # and the checkpoint format that each writes
@@ -114,7 +114,7 @@ def old(inputs, tmp_path_factory, request):
 def test_a_half_done_run_ends_as_the_release_would_have(inputs, old, tmp_path, script, monkeypatch):
     # Both sides go without the warp. The first releases rounded a few pixels differently in it, and
     # so small a ResNet would magnify that.
-    monkeypatch.setattr("data.warp", lambda frames, _, size: center_crop(frames, size, size))
+    monkeypatch.setattr("data.warp", lambda frames, _, size: center_crop(frames, size))
     stage = script.Options.stage
     shutil.copytree(old / "half" / stage, tmp_path / stage)
     before = "descriptions" if script is pretrain else "pretrain"
@@ -183,7 +183,7 @@ def test_a_frame_replaced_since_the_release_described_it_is_noticed(inputs, old,
 
 def test_a_video_keeps_its_descriptions_under_another_ffmpeg(old, monkeypatch):
     clip = clips_of(old / "data")[4]
-    monkeypatch.setattr(video, "upright", lambda frame: frame.to_ndarray(format="rgb24") ^ 1)
+    monkeypatch.setattr(pictures, "as_shown", lambda frame, _: frame.to_ndarray(format="rgb24") ^ 1)
     assert clip.name == "video.mp4" and len(texts_of(old, clip)) == 7
 
 
@@ -199,19 +199,22 @@ for script, *flags in json.loads(sys.argv[1]):
 """
 
 
-def test_three_steps_of_each_stage_are_those_of_the_last_release(inputs, trained, out, monkeypatch):
+def test_three_steps_of_each_stage_are_those_of_the_last_release(inputs, out, monkeypatch):
     """With the real augmentation, and from the same weights, which a seed no longer gives."""
     monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *args, **options: x)
-    rate, start = 1e-5, trained / "pretrain/best.safetensors"  # small steps keep rounding small
+    rate, start = 1e-5, out / "start/pretrain/best.safetensors"  # small steps keep rounding small
     steps = ["--batch-size", 8, "--epochs", 3, "--lr", rate, "--weight-decay", 50]
 
     def commands(run):
-        first = [*pretrain_flags(inputs, run), "--descriptions-from", out, "--init-from", start]
+        first = [*pretrain_flags(inputs, run), "--descriptions-from", out / "start"]
+        first += ["--init-from", start]
         second = [*finetune_flags(run), "--checkpoint", start]
         return [["pretrain", *first, *steps], ["finetune", *second, *steps]]
 
-    run_in_release("eb90ce5", out, COMMANDS, commands(out / "old"))
-    before = saved(trained, "pretrain").tensors
+    describing = ["describe", *describe_flags(inputs, out / "start")]
+    starting = ["pretrain", *pretrain_flags(inputs, out / "start"), "--epochs", 2]
+    run_in_release("eb90ce5", out, COMMANDS, [describing, starting, *commands(out / "old")])
+    before = saved(out / "start", "pretrain").tensors
     for script, (stage, *words) in zip((pretrain, finetune), commands(out / "new"), strict=True):
         call(script, *words)
         for ours, theirs in zip(*(read_log(out / x / stage) for x in ("new", "old")), strict=True):

@@ -74,7 +74,9 @@ def test_the_page_stays_small_for_1000_clips(trained, out):
             ).save(out / name / f"{t}.bmp")
     sentences = ["a rain in the north today snow wind south"] * 3 + ["x"] * 994 + ["x"] * 3
     names = ["long" if i < 3 or 498 <= i <= 500 or i >= 997 else "short" for i in range(1000)]
-    synthetic.write_table(out / "test.csv", list(zip(names, sentences, strict=True)))
+    for i, name in enumerate(names):
+        (out / f"clip{i}").symlink_to(name)
+    synthetic.write_table(out / "test.csv", [(f"clip{i}", sentences[i]) for i in range(1000)])
     flags = [
         "--checkpoint",
         trained / "finetune/best.safetensors",

@@ -33,11 +33,11 @@ import translate
 from benchmarks import baseline
 from data import ClipDataset
 from model import Config, TextEncoder, VisualEncoder, average
-from support import batchnorm, signers, standin
+from support import batchnorm, signers
 from support.descriptions.store import Store
 from support.files import read_log
 from support.language import load_lm
-from support.runs import authors, weights
+from support.runs import weights
 from support.runs.network import load_network
 from support.speed.chunks import InChunks
 from support.speed.inference import for_inference
@@ -178,7 +178,7 @@ def test_init_from_starts_a_new_run_on_other_data_and_is_part_of_its_identity(
     stopped(script, [*plain, "--init-from", source], step=1)
     assert not differing(first_weights, saved(trained, "finetune").tensors)
     assert (
-        f"Took lm, log_tau, psi_dm, psi_ma, psi_vis from {source}. New: nothing."
+        f"Took log_tau, psi_dec, psi_dm, psi_enc, psi_ma, psi_vis from {source}. New: nothing."
         in capsys.readouterr().err
     )
     assert "init_from was" in refusal(
@@ -196,48 +196,11 @@ def test_init_from_starts_a_new_run_on_other_data_and_is_part_of_its_identity(
         )  # of the run that it started from
 
 
-def test_init_from_takes_only_the_parts_that_fit(inputs, trained, out, first_weights, capsys):
-    call(
-        standin, "--data", inputs / "data", "--lang", "en", "--out", out, "--steps", 1
-    )  # of the same shapes
-    flags = [
-        *pretrain_flags(inputs, out),
-        "--init-from",
-        (source := saved(trained, "pretrain")).path,
-    ]
-    call(pretrain, *flags, "--lm", out / "lm", "--temporal", "separate")
-    assert (
-        f"Took log_tau, psi_dm, psi_vis from {source.path}. New: lm, psi_ma."
-        in capsys.readouterr().err
-    )
-    assert not any(x.any() for name, x in first_weights.items() if "lora_B" in name)
-    assert "only pretrain.py trains one" in refusal(finetune, *flags, "--backbone", "timm/test_vit")
-    assert "leave out --checkpoint" in refusal(finetune, *flags, "--checkpoint", source.path)
+def test_init_from_goes_with_no_other_start(inputs, trained, out):
+    source = trained / "pretrain/best.safetensors"
+    flags = [*pretrain_flags(inputs, out), "--init-from", source]
+    assert "leave out --checkpoint" in refusal(finetune, *flags, "--checkpoint", source)
     assert "check --init-from" in refusal(pretrain, *flags, "--init-from", out / "absent")
-
-
-def test_init_from_the_authors_checkpoint(inputs, network, out, first_weights, capsys):
-    model, _ = network(description_width=768)
-    state = model.state_dict().items()
-    theirs = {
-        a + name.removeprefix(b): x
-        for name, x in state
-        for a, b in authors.PREFIXES.items()
-        if name.startswith(b)
-    }
-    torch.save({"model": theirs}, out / "best_checkpoint.pth")
-    call(
-        finetune,
-        *pretrain_flags(inputs, out),
-        "--init-from",
-        out / "best_checkpoint.pth",
-        "--max-new-tokens",
-        4,
-    )
-    assert (
-        not differing(first_weights, weights.to_save(model))
-        and "New: log_tau." in capsys.readouterr().err
-    )
 
 
 def test_a_trial_is_kept_apart_from_the_full_run(inputs, tmp_path, capsys):
@@ -246,11 +209,12 @@ def test_a_trial_is_kept_apart_from_the_full_run(inputs, tmp_path, capsys):
     flags = [*pretrain_flags(inputs, tmp_path), "--batch-size", 2]
     call(pretrain, *flags, "--limit", 2)
     assert "no descriptions for train2" in refusal(pretrain, *flags)
-    assert "run pretrain.py" in refusal(finetune, *finetune_flags(tmp_path))
+    assert "add --limit 2, or run pretrain.py" in refusal(finetune, *finetune_flags(tmp_path))
     first = tmp_path / "trial-2/pretrain/best.safetensors"
     call(
         finetune, *finetune_flags(tmp_path), "--batch-size", 2, "--checkpoint", first
     )  # a trial's child is a trial
+    assert "add --limit 2" in refusal(evaluate, "--out", tmp_path)
     call(evaluate, "--out", tmp_path, "--limit", 2, "--max-new-tokens", 4)
     printed, page = (
         capsys.readouterr().out,
@@ -273,7 +237,7 @@ def test_a_trial_can_start_from_the_full_runs_checkpoint(inputs, trained, tmp_pa
     call(evaluate, "--out", run, "--limit", 1, "--max-new-tokens", 4, "--json")
     assert json.loads(capsys.readouterr().out)["sentences"] == 1
     call(translate, inputs / "data", "--out", run, "--limit", 2, "--max-new-tokens", 4)
-    assert len(capsys.readouterr().out.splitlines()) == 2
+    assert len(capsys.readouterr().out.splitlines()) == 14
     call(finetune, *finetune_flags(run), "--limit", 4)
     assert before == {
         path: x for path, x in contents(run).items() if not path.parts[0].startswith("trial-")

@@ -1,4 +1,6 @@
+import gzip
 import json
+import pickle
 from itertools import combinations
 
 import pytest
@@ -253,3 +255,69 @@ def test_an_unknown_header_is_no_sentence(tmp_path, table):
     assert "needs the columns" in refusal(
         evaluate, "--hyp", tmp_path / "a.tsv", "--ref", tmp_path / "a.tsv"
     )
+
+
+def test_subtitles_are_refused(flags):
+    hyp, ref = (
+        "".join(
+            f"{n}\n00:00:0{n},000 --> 00:00:0{n},500\n{text}\n\n" for n, text in enumerate(side)
+        )
+        for side in (HYP, REF)
+    )
+    assert "holds subtitles" in refusal(evaluate, *flags(hyp, ref))
+
+
+@pytest.mark.parametrize("separator", ["\t", "|"])
+@pytest.mark.parametrize(
+    "sentences", [REF, ["good morning", "thank you"], ["今天下雨", "明天有风"]]
+)
+def test_sentences_before_their_glosses_are_no_names(flags, sentences, separator):
+    plain = "".join(f"{text}\n" for text in sentences)
+    glossed = "".join(f"{text}{separator}RAIN TODAY\n" for text in sentences)
+    for files in ((plain, glossed), (glossed, plain)):
+        assert "second column after its sentences, such as 'RAIN" in refusal(
+            evaluate, *flags(*files)
+        )
+
+
+@pytest.mark.parametrize("name", ["clip {n}", "my videos/on monday {n}", "on monday {n}.mp4"])
+def test_names_may_have_spaces(flags, capsys, name):
+    named = "".join(f"{name.format(n=n)}\t{text}\n" for n, text in enumerate(REF))
+    assert scored(capsys, *flags(named, "\n".join(REF)))["bleu4"] == pytest.approx(100)
+
+
+def test_joiners_count_as_the_spaces_that_the_tokenizer_makes_of_them():
+    reference = "ما هر روز چای می\u200cنوشیم و نامه\u200cها را"
+    perfect = dict.fromkeys(METRICS, 100)
+    assert score([reference.replace("\u200c", " ")], [reference]) == pytest.approx(perfect)
+
+
+def test_a_label_file_holds_references(flags, capsys, tmp_path):
+    files = flags("".join(f"c{n}\t{REF[n]}\n" for n in (2, 0, 1)), "")
+    labels = {f"test/c{n}": {"text": text} for n, text in enumerate(REF)}
+    (tmp_path / "ref").write_bytes(gzip.compress(pickle.dumps(labels)))
+    found = scored(capsys, *files)
+    assert (found["sentences"], found["bleu4"]) == pytest.approx((3, 100))
+
+
+@pytest.mark.parametrize("with_names", [True, False])
+def test_each_side_has_its_own_column(tmp_path, capsys, with_names):
+    rows = [("name", "Reference", "hypothesis", "other"), *zip("abc", REF, HYP, REF, strict=True)]
+    table = tmp_path / "predictions.csv"
+    table.write_text("".join(",".join(row[not with_names :]) + "\n" for row in rows))
+    both = ["--hyp", table, "--ref", table, "--json"]
+    columns = ["--ref-column", "reference", "--hyp-column", "hypothesis"]
+
+    found = scored(capsys, *both, *columns, "--compare", table, "--compare-column", "other")
+    assert score(HYP, REF).items() <= found.items()
+    assert found["comparison"]["bleu4"]["other"] == pytest.approx(100)
+    assert "references themselves" in refusal(evaluate, *both, *columns[:3], "reference")
+
+
+def test_a_column_of_references_is_not_scored_against_itself(tmp_path):
+    rows = [("name", "reference", "hypothesis"), *zip("abc", REF, HYP, strict=True)]
+    for name in ("a.csv", "b.csv"):
+        (tmp_path / name).write_text("".join(",".join(row) + "\n" for row in rows))
+    for ref in ("a.csv", "b.csv"):
+        files = ["--hyp", tmp_path / "a.csv", "--ref", tmp_path / ref]
+        assert "--hyp-column" in refusal(evaluate, *files, "--columns", "video=name,text=reference")

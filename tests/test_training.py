@@ -281,7 +281,7 @@ def test_a_tokenizer_that_does_not_know_the_text_stops_training(inputs, out):
         (data / "train.csv").read_text().replace(" the", " ฝน").replace("snow", "ฝน"), "utf-8"
     )
     message = refusal(pretrain, *pretrain_flags(inputs, out), "--data", data)
-    assert re.search(r"does not know \d+% of the text \('.*ฝน.*' becomes '.*<unk>", message)
+    assert re.search(r"\('in ฝน rain' becomes 'in rain'\), which caps BLEU-4 at \d", message)
 
 
 def test_a_batch_that_the_ranks_cannot_divide(inputs, out, monkeypatch):

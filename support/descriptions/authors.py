@@ -8,9 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from support import torch_files
+from support.descriptions.store import NOT_FITTED
 from support.errors import UserError
-from support.reading.annotations import without_split
 from support.reading.clips import Clip
+from support.splits import without_split
 
 FILES = "[!.]*_SLdescriptions.*"
 Field = Literal["texts", "bert_feat"]  # a list of T texts, and a tensor of shape (T, 768)
@@ -42,7 +43,7 @@ class AuthorsDescriptions:
         self.path = folder
         self.files = sorted(folder.glob(FILES))
         self.splits = [file.suffix.removeprefix(".") for file in self.files]
-        self.settings: dict[str, Any] = {"mllm": "the authors' files"}
+        self.settings: dict[str, Any] = NOT_FITTED | {"mllm": "the authors' files"}
 
     def check(self, clips: Sequence[Clip]) -> None:
         for clip in clips:

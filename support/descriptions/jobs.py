@@ -8,8 +8,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
-from support.options import fields_of
+from support.options import Fit, fields_of
 from support.reading.clips import Clip, read_frames
+from support.reading.shapes import crop_or_pad, fitted_shape, shape_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Recipe:
     every: int = 1
     video_frames: int | None = None
     frame_size: int | str | None = None  # N for N x N, "within N", or 0 or None for as they are
+    aspect: float | None = None  # of the training clips
+    fit: Fit = "height"
     max_new_tokens: int = 256
     encoder: str = ""
     pooling: Literal["cls", "mean"] = "cls"
@@ -49,10 +52,16 @@ def views(clip: Clip, recipe: Recipe) -> Iterator[list[np.ndarray]]:
     if recipe.video_frames:
         positions = np.linspace(0, clip.frames - 1, recipe.video_frames)
         frames = read_frames(clip, [round(position) for position in positions])
-        yield [resized(frame, recipe.frame_size) for frame in frames]
+        yield [picture(frame, recipe) for frame in frames]
     else:
         for frame in read_frames(clip, range(0, clip.frames, recipe.every)):
-            yield [resized(frame, recipe.frame_size)]
+            yield [picture(frame, recipe)]
+
+
+def picture(frame: np.ndarray, recipe: Recipe) -> np.ndarray:
+    """The MLLM sees what the network will: the frame in the shape of the training clips."""
+    shape = fitted_shape(shape_of(frame), recipe.aspect, recipe.fit)
+    return resized(crop_or_pad(frame, shape), recipe.frame_size)
 
 
 def resized(frame: np.ndarray, size: int | str | None) -> np.ndarray:

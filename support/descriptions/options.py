@@ -1,15 +1,17 @@
-"""The flags of describe.py that say what to describe and where, and do not change a text."""
+"""The flags of describe.py that say what to describe, and where."""
 
 from dataclasses import dataclass
 
 from support.errors import UserError
-from support.options import DataOptions, require_not_negative, require_positive
+from support.options import DataOptions, Fit, require_not_negative, require_positive
 
 
 @dataclass(frozen=True)
 class TaskOptions(DataOptions):
     splits: str = "train,dev,test"
     """The splits to describe. With a mapper, train,dev is enough."""
+    fit: Fit = "height"
+    """How to fit a clip of another shape than the training clips. Give pretrain.py the same."""
     texts_from: str | None = None
     """Embed the texts of another run, or of the authors' files."""
     batch_size: int | None = None

@@ -5,8 +5,10 @@ from pathlib import Path
 from support.descriptions import authors
 from support.descriptions.authors import AuthorsDescriptions
 from support.descriptions.store import Store
+from support.errors import UserError
 
 Descriptions = Store | AuthorsDescriptions
+AUTHORS_ENCODER = "bert-base-cased, cls"
 
 
 def find_descriptions(place: Path) -> Descriptions:
@@ -22,3 +24,19 @@ def open_descriptions(descriptions_from: str | None, out: str) -> Descriptions:
     if descriptions_from:
         return find_descriptions(Path(descriptions_from))
     return find_descriptions(Path(out, "descriptions"))
+
+
+def encoder_of(descriptions: Descriptions) -> str:
+    """ψ_de and its pooling, which decide what the features mean. The authors' are the paper's."""
+    if isinstance(descriptions, AuthorsDescriptions):
+        return AUTHORS_ENCODER
+    name = Path(descriptions.settings["encoder"]).name  # the same for a folder that has moved
+    return f"{name}, {descriptions.settings['pooling']}"
+
+
+def check_encoder(descriptions: Descriptions, trained_with: str | None) -> None:
+    """A network without a mapper reads the features, and knows only those of its own ψ_de."""
+    encoder = encoder_of(descriptions)
+    if trained_with not in (None, encoder):
+        cause = f"the network was trained on features of {trained_with}, and these are of {encoder}"
+        raise UserError(f"{cause}; name its own with --descriptions-from.")

@@ -4,8 +4,9 @@
     features   id, vector          the description encoder's float32 feature of that text
     clips      name, stamp, ids    for each frame of a clip, the id of its description
 
-Formats 1 and 2 have the same tables. The stamps of format 1 saw only part of a clip, so such a clip
-is known by its frames' digests. From format 3 on, the setting frame_size may be "within N".
+All formats have the same tables. The stamps of format 1 saw only part of a clip, so such a clip is
+known by its frames' digests. From format 3 on, the setting frame_size may be "within N". Format 4
+adds the settings aspect and fit.
 """
 
 import json
@@ -23,10 +24,11 @@ from support.errors import UserError
 from support.files import connect
 from support.reading.clips import Clip
 
-FORMAT = 3
+FORMAT = 4
 FILE = "descriptions.sqlite"
 ID_TYPE = np.dtype("<i4")
 FEATURE_TYPE = np.dtype("<f4")
+NOT_FITTED = {"aspect": None, "fit": "none"}  # as all frames were before format 4
 
 
 class NoDescriptions(UserError):
@@ -102,7 +104,7 @@ def stored_settings(db: sqlite3.Connection, path: Path) -> dict[str, Any]:
     if not db.execute("SELECT 1 FROM frames WHERE text IS NOT NULL LIMIT 1").fetchone():
         return {}
     [text] = db.execute("SELECT json FROM settings").fetchone()
-    return json.loads(text)
+    return NOT_FITTED | json.loads(text)
 
 
 def listed_ids(db: sqlite3.Connection, clip: Clip) -> np.ndarray | None:

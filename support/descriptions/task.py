@@ -9,8 +9,8 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from support import files, hub
-from support.console import say
+from support import files, hub, ranks
+from support.console import LEADER, say
 from support.descriptions.authors import AuthorsDescriptions
 from support.descriptions.jobs import Recipe
 from support.descriptions.options import TaskOptions
@@ -19,8 +19,9 @@ from support.descriptions.store import FILE, NoDescriptions, Store
 from support.descriptions.writer import ENCODER_SETTINGS, Writer
 from support.errors import UserError
 from support.reading import layouts
-from support.reading.annotations import split_named
 from support.reading.corpus import Corpus
+from support.reading.shapes import typical_aspect
+from support.splits import split_named
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("prompts.toml").read_text("utf-8"))
 USUAL_TOWER_SIZE = 384  # the side of the picture that LLaVA-OneVision's vision tower sees
@@ -41,8 +42,21 @@ class Task:
     def settle_recipe(self, typed: set[str]) -> Recipe:
         recipe = Recipe.from_settings(asdict(self.args))
         recipe = replace(recipe, prompt=prompt_text(recipe.prompt))
+        try:
+            own = Store(self.folder).settings
+        except NoDescriptions:
+            own = {}
+
+        # A store keeps its own size and shape of frames.
         if recipe.frame_size is None:
-            recipe = replace(recipe, frame_size=self.default_frame_size(recipe.mllm))
+            size = own.get("frame_size", 0) if own else self.default_frame_size(recipe.mllm)
+            recipe = replace(recipe, frame_size=size)
+        if own and "fit" not in typed:
+            recipe = replace(recipe, fit=own["fit"])
+        if own:
+            recipe = replace(recipe, aspect=own["aspect"])
+        elif self.source is None:
+            recipe = replace(recipe, aspect=self.training_aspect())
         if self.source is None:
             return recipe
 
@@ -57,12 +71,13 @@ class Task:
             settings[name] = value
         return Recipe.from_settings(settings)
 
-    def default_frame_size(self, mllm: str) -> int | str:
-        try:
-            return Store(self.folder).settings.get("frame_size", 0)  # a store keeps its own
-        except NoDescriptions:
-            pass
+    def training_aspect(self) -> float | None:
+        """The shape that pretrain.py will find. Only the first rank reads clips."""
+        first_split = self.corpus.splits[0]
+        aspect = typical_aspect(self.corpus.all_entries(first_split)) if LEADER else None
+        return ranks.from_first(aspect)
 
+    def default_frame_size(self, mllm: str) -> int | str:
         # The paper's data sets are described as in the paper.
         if self.corpus.layout is layouts.CSL_DAILY:
             return 256
@@ -88,10 +103,11 @@ class Task:
         """Hold the store, with any texts of --texts-from in it. At the end, say what is new."""
         clips = self.corpus.clips(self.splits())
         path = self.folder / FILE
-        copy_texts_of = self.source.path if isinstance(self.source, Store) else None
 
         with files.lock(self.folder), files.connect(path) as db:
-            writer = Writer(db, path, self.recipe, clips, copy_texts_of)
+            writer = Writer(db, path, self.recipe, clips)
+            if isinstance(self.source, Store) and not self.source.path.samefile(path):
+                writer.copy_texts(self.source.path)
             if isinstance(self.source, AuthorsDescriptions):
                 writer.copy_authors_texts(self.source)
             if self.args.server:  # a store of format 1 may hold a server's blank replies

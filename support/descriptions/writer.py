@@ -27,15 +27,10 @@ ENCODER_SETTINGS = {"encoder", "pooling"}  # which decide the features, and not 
 
 
 class Writer:
-    """Fills in whatever the store lacks for these clips. A new store can start as a copy."""
+    """Fills in whatever the store lacks for these clips."""
 
     def __init__(
-        self,
-        db: sqlite3.Connection,
-        path: Path,
-        recipe: Recipe,
-        clips: Sequence[Clip],
-        copy_texts_of: Path | None = None,
+        self, db: sqlite3.Connection, path: Path, recipe: Recipe, clips: Sequence[Clip]
     ) -> None:
         self.db = db
         self.recipe = recipe
@@ -49,10 +44,10 @@ class Writer:
         if earlier:
             self.check_settings(earlier, path.parent)
         else:
-            self.create_tables(copy_texts_of)
+            self.create_tables()
         settings = json.dumps(asdict(recipe))
-        db.execute("REPLACE INTO main.settings (rowid, json) VALUES (1, ?)", [settings])
-        db.execute(f"PRAGMA main.user_version = {store.FORMAT}")
+        db.execute("REPLACE INTO settings (rowid, json) VALUES (1, ?)", [settings])
+        db.execute(f"PRAGMA user_version = {store.FORMAT}")
         db.commit()
 
     def check_settings(self, earlier: dict[str, object], folder: Path) -> None:
@@ -70,16 +65,32 @@ class Writer:
             advice += f", with --texts-from {folder} to keep the texts"
         raise UserError(f"{folder} was made with other settings ({changes}); {advice}.")
 
-    def create_tables(self, copy_texts_of: Path | None) -> None:
-        if copy_texts_of:
-            self.db.execute("ATTACH ? AS source", [str(copy_texts_of)])
+    def create_tables(self) -> None:
         self.db.execute("BEGIN")
         for table, columns in TABLES.items():
-            self.db.execute(f"DROP TABLE IF EXISTS main.{table}")
-            self.db.execute(f"CREATE TABLE main.{table} ({columns})")
-        if copy_texts_of:
-            self.db.execute("INSERT INTO main.frames SELECT * FROM source.frames")
-            self.db.execute("INSERT INTO main.clips SELECT * FROM source.clips")
+            self.db.execute(f"DROP TABLE IF EXISTS {table}")
+            self.db.execute(f"CREATE TABLE {table} ({columns})")
+
+    def copy_texts(self, source: Path) -> None:
+        """Take from another store every text that this one lacks, and its list of clips."""
+        self.db.execute("ATTACH ? AS source", [str(source)])
+        self.db.execute("""
+            INSERT INTO main.frames (digest, text) SELECT digest, text FROM source.frames WHERE true
+            ON CONFLICT (digest) DO UPDATE SET text = excluded.text WHERE text IS NULL
+        """)
+
+        # The two stores have given one frame different ids.
+        query = """
+            SELECT theirs.id, ours.id
+            FROM source.frames AS theirs JOIN main.frames AS ours USING (digest)
+        """
+        our_id = dict(self.db.execute(query))
+        for name, stamp, blob in self.db.execute("SELECT * FROM source.clips").fetchall():
+            ids = [our_id[i] for i in np.frombuffer(blob, store.ID_TYPE).tolist()]
+            row = [name, stamp, np.array(ids, store.ID_TYPE).tobytes()]
+            self.db.execute("INSERT OR IGNORE INTO main.clips VALUES (?, ?, ?)", row)
+        self.db.commit()
+        self.db.execute("DETACH source")
 
     def copy_authors_texts(self, source: AuthorsDescriptions) -> None:
         """Here a row is known by its text, because their frames may not be quite ours."""

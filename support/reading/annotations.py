@@ -16,9 +16,6 @@ from support.options import DataOptions
 from support.reading.tables import Columns, Wanted, column_name, read_table
 from support.reading.video import Span
 
-SPLITS = ("train", "dev", "test")
-SPLIT_WORDS = "train|dev|val|valid|validation|test"
-
 OPTIONAL_ROLES = frozenset({"name", "start", "end", "split", "whole"})
 OWN_COLUMNS = {"video": "video", "text": "text", "start": "start", "end": "end", "split": "split"}
 PHOENIX_COLUMNS = {"video": "name", "text": "translation", "start": "start", "end": "end"}
@@ -48,21 +45,25 @@ class Row:
     """One row's cells, by their roles."""
 
     where: str  # the file, and the row's number in it
-    video: str
+    video: str = ""
     text: str = ""
     name: str = ""
-    start: str = ""
-    end: str = ""
-    split: str | None = None  # None if there is no such column
+    # Each of these is None if there is no such column.
+    start: str | None = None
+    end: str | None = None
+    split: str | None = None
     whole: str | None = None  # How2Sign's recording, of which `video` is a part cut beforehand
     length: str = ""  # in frames
 
     @property
     def span(self) -> Span | None:
-        start = self.seconds("start", self.start, default=0.0)
-        end = self.seconds("end", self.end, default=math.inf)
+        start = self.seconds("start", self.start or "", default=0.0)
+        end = self.seconds("end", self.end or "", default=math.inf)
         if start == 0 and end == math.inf:
             return None
+        if "" in (self.start, self.end):
+            advice = "fill it, or write -1 for the video's own start or end"
+            raise UserError(f"{self.where}: one of its two times is empty; {advice}.")
         return Span(start, end)
 
     def seconds(self, role: str, cell: str, default: float) -> float:
@@ -91,17 +92,17 @@ class Row:
         return name
 
 
-def split_named(word: str, where: str) -> str:
-    """One of SPLITS."""
-    if not re.fullmatch(SPLIT_WORDS, word.lower()):
-        raise UserError(f"{where}: {word!r} is not train, dev or test.")
-    return "dev" if word.lower().startswith("val") else word.lower()
-
-
-def without_split(name: str) -> str:
-    """Other projects write a clip's name as test/NAME."""
-    first, slash, rest = name.partition("/")
-    return rest if slash and first in SPLITS else name
+def check_one_sentence_each(rows: list[Row]) -> None:
+    """Two sentences for one whole video are the sign of times that have not been read."""
+    first_of: dict[str, Row] = {}
+    for row in rows:
+        if not row.video or not row.text or row.span is not None:
+            continue
+        first = first_of.setdefault(str(PurePosixPath(row.video.replace("\\", "/"))), row)
+        if first.text.split() != row.text.split():
+            cause = f"{first.where} and {row.where} give the whole of {row.video} two sentences"
+            advice = "name the columns of their times with --columns start=A,end=B"
+            raise UserError(f"{cause}; remove one, or {advice}.")
 
 
 def parse_columns(text: str) -> Columns:

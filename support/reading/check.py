@@ -5,15 +5,18 @@ python data.py --data DIR --list    print the split, name, frames and text of ea
 """
 
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from support import cli
 from support.console import progress, say
 from support.errors import UserError, first_line
 from support.options import DataOptions
 from support.reading.clips import Clip, Entry, read_frames
-from support.reading.corpus import Corpus, open_entries, repeats
+from support.reading.corpus import Corpus
+from support.reading.file_cache import open_cache
+from support.reading.opening import Opened, open_entries, threads
+from support.reading.overlaps import listed_twice
 
 
 @dataclass(frozen=True)
@@ -43,17 +46,22 @@ def decode(clip: Clip) -> None:
 
 def decoding_errors(clips: dict[Entry, Clip]) -> dict[Entry, UserError]:
     errors = {}
-    pool = ThreadPoolExecutor()
-    try:
+    with threads() as pool:
         futures = {entry: pool.submit(decode, clip) for entry, clip in clips.items()}
         for entry in progress(futures, "decoding", unit="clip"):
             try:
                 futures[entry].result()
             except UserError as error:
                 errors[entry] = error
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the other clips
     return errors
+
+
+def open_split(entries: list[Entry], args: Options) -> Opened:
+    """A full check leaves the clips' checksums in OUT, so that training need not wait for them."""
+    if args.list or args.quick:
+        return open_entries(entries)
+    with open_cache(Path(args.out)) as cache:
+        return open_entries(entries, cache)
 
 
 @cli.command
@@ -69,7 +77,7 @@ def main(argv: list[str]) -> None:
     errors: dict[Entry, UserError] = {}
     for split in corpus.splits:
         listed = corpus.entries(split)
-        opened = open_entries(listed)
+        opened = open_split(listed, args)
         lengths = [clip.frames for clip in opened.clips.values()]
         report(summary(split, len(listed), lengths))
         entries += listed
@@ -84,7 +92,7 @@ def main(argv: list[str]) -> None:
         errors |= decoding_errors(clips)
 
     problems = [str(errors[entry]) for entry in entries if entry in errors]
-    problems += repeats(entries)
+    problems += listed_twice(list(clips.values()))
     for problem in problems:
         report(problem)
     if problems:

@@ -42,11 +42,20 @@ class Clip(Entry):
     """An entry whose frames have been found."""
 
     times: np.ndarray  # of each frame, in seconds
-    stamp: int = 0  # a checksum of its content, if it was asked for
+    files: list[str] | None = None  # those of its frames, if it is a part of a folder
+    # Two checksums, if they were asked for: of the whole video or folder, and of this part of it.
+    recording: int = 0
+    stamp: int = 0
 
     @property
     def frames(self) -> int:
         return len(self.times)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Its first and last frame in the recording: milliseconds, or in a folder their indices."""
+        scale = (self.fps or 1) if self.path.is_dir() else 1000
+        return round(self.times[0] * scale), round(self.times[-1] * scale)
 
     def at_rate(self, fps: float | None) -> list[int]:
         """The frame on screen at each tick of that rate. All frames, if either rate is unknown."""
@@ -88,9 +97,7 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
         paths = []
         all_times = np.arange(len(entry.pixels)) / (fps or 1)
     elif path.is_dir():
-        if entry.span and not fps:
-            raise UserError(f"{path} is a folder of frames, so its start and end need --fps.")
-        paths = [f"{path}/{name}" for name in sorted(images.frame_names(path))]
+        paths = folder_paths(entry, cache)
         all_times = np.arange(len(paths)) / (fps or 1)
     elif path.is_file():
         paths = [str(path)]
@@ -106,10 +113,21 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
         raise UserError(f"{path} has {len(times)} of its {entry.listed_frames} frames.")
 
     entry = replace(entry, fps=fps)
-    clip = Clip(**vars(entry), times=times)
-    if stamped:
-        return replace(clip, stamp=content_stamp(clip, paths, cache))
-    return clip
+    clip = Clip(**vars(entry), times=times.copy())  # a slice would keep all the times in memory
+    if entry.span and path.is_dir():
+        first, last = clip.extent
+        clip = replace(clip, files=paths[first : last + 1])
+    return with_checksums(clip, paths, cache) if stamped else clip
+
+
+def folder_paths(entry: Entry, cache: FileCache) -> list[str]:
+    """Those of a folder's frames. To put them in order is slow, and only a part needs it now."""
+    folder = entry.path
+    if entry.span is None:
+        return [f"{folder}/{name}" for name in sorted(images.frame_names(folder))]
+    if not entry.fps:
+        raise UserError(f"{folder} is a folder of frames, so its start and end need --fps.")
+    return cache.once(("frames", folder), lambda: images.frame_files(folder))
 
 
 def video_times(entry: Entry, cache: FileCache) -> np.ndarray:
@@ -123,9 +141,10 @@ def video_times(entry: Entry, cache: FileCache) -> np.ndarray:
 def measure_rate(times: np.ndarray) -> float | None:
     """A video's frames a second, apart from any pauses. None if its times do not tell."""
     gaps = np.diff(times)
-    if len(gaps) == 0 or not gaps.all():
+    if len(gaps) == 0 or np.median(gaps) == 0:
         return None
-    usual_gaps = gaps[gaps <= 1.5 * np.median(gaps)]
+    # A browser may give two frames the same time.
+    usual_gaps = gaps[(gaps > 0) & (gaps <= 1.5 * np.median(gaps))]
     return round(1 / usual_gaps.mean(), 3)
 
 
@@ -150,8 +169,8 @@ def within_span(times: np.ndarray, span: Span, fps: float | None, path: Path) ->
     return within
 
 
-def content_stamp(clip: Clip, paths: list[str], cache: FileCache) -> int:
-    """A checksum of all of a clip's files, and of which part it is. Renaming the clip keeps it."""
+def with_checksums(clip: Clip, paths: list[str], cache: FileCache) -> Clip:
+    """They are of all the bytes of its files, so renaming or copying the clip keeps them."""
 
     def hash_files() -> bytes:
         in_order = images.frame_files(clip.path) if clip.path.is_dir() else paths
@@ -161,10 +180,14 @@ def content_stamp(clip: Clip, paths: list[str], cache: FileCache) -> int:
                 digests.append(hashlib.file_digest(file, "sha256").digest())
         return hashlib.sha256(b"".join(digests)).digest()
 
-    content = cache.get("content", paths, hash_files)
+    content = cache.once(("content", clip.path), lambda: cache.get("content", paths, hash_files))
     start_milliseconds = round(1000 * clip.times[0]) if clip.span else 0
     part = repr((start_milliseconds, clip.frames)).encode()
-    return int.from_bytes(hashlib.sha256(content + part).digest()[:8], signed=True)
+    return replace(clip, recording=checksum(content), stamp=checksum(content + part))
+
+
+def checksum(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
 def read_frames(clip: Clip, indices: Sequence[int] | None = None) -> Iterator[np.ndarray]:
@@ -182,8 +205,7 @@ def read_frames(clip: Clip, indices: Sequence[int] | None = None) -> Iterator[np
 
 
 def read_from_folder(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
-    first = round(clip.times[0] * (clip.fps or 1))
-    paths = images.frame_files(clip.path)[first:]
+    paths = clip.files or images.frame_files(clip.path)
     if len(paths) < clip.frames:
         raise UserError(f"{clip.path} has lost frames since it was opened.")
     for t in indices:
@@ -192,7 +214,7 @@ def read_from_folder(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]
 
 def read_from_video(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
     start = clip.times[0] if clip.span else -math.inf
-    frames = (frame for time, frame in video.decode(clip.path, clip.span) if time >= start)
+    frames = (frame for frame in video.decode(clip.path, clip.span) if frame.time >= start)
 
     frame = None
     decoded = 0
@@ -203,4 +225,4 @@ def read_from_video(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
             decoded += 1
         if frame is None:
             raise UserError(f"{clip.path} has no frame that can be decoded.")
-        yield video.upright(frame)
+        yield frame.pixels()

@@ -3,29 +3,23 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-from support.console import progress, say
+from support.console import say
 from support.errors import UserError
 from support.options import DataOptions
 from support.reading import annotations, layouts
-from support.reading.annotations import SPLITS, Row, split_named
-from support.reading.clips import Clip, Entry, open_clip
-from support.reading.file_cache import FileCache, open_cache
+from support.reading.annotations import Row
+from support.reading.clips import Clip, Entry
+from support.reading.file_cache import open_cache
 from support.reading.folders import Finder
 from support.reading.layouts import ALL_SPLITS
+from support.reading.opening import Opened, open_entries
+from support.splits import SPLITS, split_named
 
 # A line break, and then a video's name and a separator: a row that has become part of a sentence.
 SWALLOWED_ROW = re.compile(r"\n.*\.(mp4|mov|webm|mkv|avi)\s*[,;\t|]", re.IGNORECASE)
-
-
-@dataclass
-class Opened:
-    """The clip of each entry that could be opened, and the error of each that could not."""
-
-    clips: dict[Entry, Clip] = field(default_factory=dict)
-    errors: dict[Entry, UserError] = field(default_factory=dict)
 
 
 class Corpus:
@@ -87,10 +81,20 @@ class Corpus:
                 # Its own `video` column names a folder 1/ that is not on disk.
                 row = replace(row, name=row.video, video=f"{split}/{row.video}")
             settled.append(replace(row, split=split))
+        annotations.check_one_sentence_each(settled)
         return settled
 
     def entries(self, split: str | None) -> list[Entry]:
-        """A split as its annotation lists it. None stands for all the rows of a single table."""
+        """A split's clips, up to --limit. None stands for all the rows of a single table."""
+        entries = self.all_entries(split)[: self.args.limit]
+        if self.layout is layouts.HOW2SIGN:
+            cut = sum(entry.span is not None for entry in entries)
+            others = "any others are the sentence clips, which have the original times"
+            say(f"How2Sign: {cut} of {len(entries)} clips are cut from the whole videos; {others}.")
+        return entries
+
+    def all_entries(self, split: str | None) -> list[Entry]:
+        """A split as its annotation lists it, even in a trial."""
         if split and split not in self.splits:
             raise UserError(f"{self.top} has no {split} split.")
         if ALL_SPLITS in self.files:
@@ -102,15 +106,25 @@ class Corpus:
 
         root = self.clip_folder(file, {row.video for row in rows})
         whole_root = self.clip_folder(file, {row.whole for row in rows if row.whole is not None})
-        entries = [self.entry(row, root, whole_root) for row in rows[: self.args.limit]]
+        if self.layout is layouts.OWN_TABLES:
+            rows = self.into_subfolders(rows, root)
+        return [self.entry(row, root, whole_root) for row in rows]
 
-        if rows and rows[0].whole is not None:
-            cut = sum(entry.span is not None for entry in entries)
-            say(
-                f"{file.name}: {cut} of {len(entries)} clips are cut from the whole videos; "
-                "any others are the sentence clips, which have the original times."
-            )
-        return entries
+    def into_subfolders(self, rows: list[Row], root: Path) -> list[Row]:
+        """If no clip is where the table says, each may be further down, as in test/signer/ID."""
+        if any(self.finder.find(root, row.video) for row in rows if row.video):
+            return rows
+
+        moved = []
+        for row in rows:
+            paths = self.finder.search(root, row.video, row.split)
+            if len(paths) > 1:
+                cause = f"{row.video} could be {paths[0]} or {paths[1]}"
+                raise UserError(f"{row.where}: {cause}; give its folder in the table.")
+            if paths:
+                row = replace(row, name=row.clip_name, video=str(paths[0].relative_to(root)))
+            moved.append(row)
+        return moved
 
     def clip_folder(self, file: Path, cells: set[str]) -> Path:
         """The folder that the cells of this annotation file start from."""
@@ -181,47 +195,3 @@ class Corpus:
         say(f"Leaving out {count}, which data.py lists:")
         for error in errors[:10]:
             say(f"  {error}")
-
-
-def open_entries(entries: Sequence[Entry], cache: FileCache | None = None) -> Opened:
-    """Try to open each entry as a clip with a sentence. With a cache, each is stamped too."""
-    opened = Opened()
-    for entry in progress(entries, "opening", unit="clip", delay=2):
-        try:
-            clip = open_clip(entry, cache, stamped=cache is not None)
-            if not entry.text:
-                raise entry.error(f"the sentence for {entry.name} is empty")
-        except UserError as error:
-            opened.errors[entry] = error
-        else:
-            opened.clips[entry] = clip
-    return opened
-
-
-def repeats(entries: Sequence[Entry]) -> list[str]:
-    """A line for each clip that is listed twice, by its name or as the same file."""
-    first_with: dict[object, Entry] = {}
-    lines = []
-    for entry in entries:
-        if not entry.name:
-            continue
-        same_name = first_with.setdefault(entry.name, entry)
-        same_file = first_with.setdefault((file_identity(entry.path), entry.span), entry)
-        first = same_name if same_name is not entry else same_file
-        if first is entry:
-            continue
-
-        place = f"twice in {entry.split}"
-        if first.split != entry.split:
-            place = f"in two splits, {first.split} and {entry.split}"
-        lines.append(f"{entry.where}: {entry.name} is listed {place} ({first.where})")
-    return lines
-
-
-def file_identity(path: Path) -> object:
-    """Equal for two links to one file."""
-    try:
-        stat = path.stat()
-    except OSError:
-        return path
-    return stat.st_dev, stat.st_ino

@@ -6,8 +6,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 from support import files
+
+Found = TypeVar("Found")
 
 SETTLE_NANOSECONDS = 2e9  # some file systems would not show a second edit within two seconds
 
@@ -16,6 +19,13 @@ class FileCache:
     def __init__(self, known: dict[bytes, bytes] | None = None) -> None:
         self.known = known or {}
         self.new: dict[bytes, bytes] = {}
+        self.for_now: dict[object, Any] = {}
+
+    def once(self, key: object, compute: Callable[[], Found]) -> Found:
+        """What many clips of one recording need. It is kept in memory, and not checked again."""
+        if key not in self.for_now:
+            self.for_now[key] = compute()
+        return self.for_now[key]
 
     def get(self, key: object, paths: Sequence[str], compute: Callable[[], bytes]) -> bytes:
         """What `compute` finds in these files. `key` tells it from other results for them."""

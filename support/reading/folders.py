@@ -1,6 +1,7 @@
 """Looking through the folders of a data set."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +9,9 @@ from itertools import islice
 from pathlib import Path
 
 from support.reading.video import VIDEO_SUFFIXES
+from support.splits import SPLIT_WORDS, SPLITS, split_named
 
+HIDDEN = (".", "__MACOSX")  # how the names of hidden files start
 MAX_DEPTH = 8
 MANY = 100  # a folder with so many entries holds clips or frames, and is not searched further
 
@@ -19,7 +22,7 @@ def names_in(folder: Path, most: int | None = None) -> list[str]:
         return []
     with os.scandir(folder) as listing:
         names = [entry.name for entry in islice(listing, most)]
-    return sorted(name for name in names if not name.startswith((".", "__MACOSX")))
+    return sorted(name for name in names if not name.startswith(HIDDEN))
 
 
 def levels(top: Path) -> Iterator[list[Path]]:
@@ -35,21 +38,46 @@ def levels(top: Path) -> Iterator[list[Path]]:
         level = [path for path in below if path.is_dir()]
 
 
+def spellings_of(name: str) -> list[str]:
+    """The ways to write a file's name. A video may go without its suffix."""
+    spelling = unicodedata.normalize("NFC", name)  # macOS stores é as two characters
+    if name.lower().endswith(VIDEO_SUFFIXES):
+        return [spelling, spelling.rpartition(".")[0]]
+    return [spelling]
+
+
+def clips_under(root: Path) -> dict[str, list[Path]]:
+    """The videos and folders at any depth, under each way to write their names."""
+    found = defaultdict(list)
+    for folder, subfolders, file_names in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(HIDDEN))
+        videos = sorted(name for name in file_names if name.lower().endswith(VIDEO_SUFFIXES))
+        for name in subfolders + videos:
+            for spelling in spellings_of(name):
+                found[spelling].append(Path(folder, name))
+    return dict(found)
+
+
+def is_of_other_split(path: Path, split: str | None) -> bool:
+    """Whether one of the path's folders is named after another split."""
+    words = [part for part in path.parts if re.fullmatch(SPLIT_WORDS, part.lower())]
+    return split in SPLITS and any(split_named(word, str(path)) != split for word in words)
+
+
 class Finder:
     """Finds the file that a table's cell means. It lists each folder only once."""
 
     def __init__(self) -> None:
         self.listings: dict[Path, dict[str, list[str]]] = {}
+        self.trees: dict[Path, dict[str, list[Path]]] = {}
 
     def spellings(self, folder: Path) -> dict[str, list[str]]:
-        """A folder's names under each way to write them. A video may go without its suffix."""
+        """A folder's names, under each way to write them."""
         if folder not in self.listings:
             listing = defaultdict(list)
             for name in names_in(folder):
-                spelling = unicodedata.normalize("NFC", name)  # macOS stores é as two characters
-                listing[spelling].append(name)
-                if name.lower().endswith(VIDEO_SUFFIXES):
-                    listing[spelling.rpartition(".")[0]].append(name)
+                for spelling in spellings_of(name):
+                    listing[spelling].append(name)
             self.listings[folder] = dict(listing)
         return self.listings[folder]
 
@@ -61,6 +89,13 @@ class Finder:
         spelling = unicodedata.normalize("NFC", path.name)
         names = self.spellings(path.parent).get(spelling, [])
         return [path.parent / name for name in names]
+
+    def search(self, root: Path, name: str, split: str | None) -> list[Path]:
+        """The clips of this name at any depth under `root`, outside the other splits' folders."""
+        if root not in self.trees:
+            self.trees[root] = clips_under(root)
+        paths = self.trees[root].get(unicodedata.normalize("NFC", name), [])
+        return [path for path in paths if not is_of_other_split(path.relative_to(root), split)]
 
     def find_root(self, cells: set[str], usual: Path, top: Path) -> Path:
         """The folder where the cells lead to files: the usual one, or else one under `top`."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support.errors import UserError
-from support.reading.annotations import SPLIT_WORDS, split_named
 from support.reading.folders import levels, names_in
+from support.splits import SPLIT_WORDS, split_named
 
 SPLIT = f"(?P<split>{SPLIT_WORDS})"
 ALL_SPLITS = "all"  # in the place of a split, for one file that lists the clips of them all
@@ -19,6 +19,7 @@ class Layout:
     clips: str = "."  # the folder where its clips usually are, seen from the annotations
     lang: str | None = None
     fps: float | None = None
+    aspect: float | None = None  # of its frames as distributed: their width over their height
 
     def split_of(self, file_name: str) -> str | None:
         """The split that a file of this name lists, or None if it is no annotation file."""
@@ -37,9 +38,10 @@ PHOENIX14T = Layout(
     clips="../../features/fullFrame-210x260px",
     lang="de",
     fps=25,
+    aspect=210 / 260,
 )
 CSL_DAILY = Layout(
-    "CSL-Daily", r"split_1\.txt", clips="../sentence_frames-512x512", lang="zh", fps=30
+    "CSL-Daily", r"split_1\.txt", clips="../sentence_frames-512x512", lang="zh", fps=30, aspect=1
 )
 HOW2SIGN = Layout("How2Sign", rf"how2sign_realigned_{SPLIT}\.csv", clips="raw_videos", lang="en")
 LABEL_FILES = Layout("label files", rf"labels\.{SPLIT}")

@@ -1,13 +1,23 @@
-"""Bringing a clip to the shape of the training clips, and telling the user so."""
+"""Bringing a clip to the shape of the training clips."""
 
 import math
+import random
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from model import Config
-from support.console import say
-from support.reading.clips import Clip
+from support.errors import UserError
+from support.options import Fit
+from support.reading.clips import Clip, Entry, open_clip, read_frames
+from support.reading.file_cache import FileCache
+
+MAX_SAMPLED = 1000  # clips, to find the typical shape
+CLEAR_LEAD = 40  # clips. A shape so far ahead of all the others together is the typical one.
 
 
 class Shape(NamedTuple):
@@ -15,43 +25,67 @@ class Shape(NamedTuple):
     width: int
 
 
+@dataclass(frozen=True)
+class AuthorsConfig(Config):
+    """That of the authors' checkpoint, whose `aspect` holds only for video files.
+
+    Many keep PHOENIX14T's frames resized to 256 x 256, and those must not be cropped.
+    """
+
+
 def shape_of(frame: np.ndarray) -> Shape:
     return Shape(height=frame.shape[0], width=frame.shape[1])
 
 
-def crop_to_aspect(shape: Shape, aspect: float | None) -> Shape:
-    """The largest part of a frame with this width over height. Within 2% is near enough."""
-    if not aspect or math.isclose(shape.width / shape.height, aspect, rel_tol=0.02):
+def training_shape(recorded: Shape, clip: Clip, config: Config) -> Shape:
+    """The shape that a clip's frames are cropped or padded to."""
+    if isinstance(config, AuthorsConfig) and not clip.path.is_file():
+        return recorded
+    return fitted_shape(recorded, config.aspect, config.fit)
+
+
+def fitted_shape(shape: Shape, aspect: float | None, fit: Fit) -> Shape:
+    """A shape with this width over height, by the rule of --fit. Within 2% is near enough."""
+    if fit == "none" or not aspect:
         return shape
-    height = max(1, round(shape.width / aspect))
+    if math.isclose(shape.width / shape.height, aspect, rel_tol=0.02):
+        return shape
+
     width = max(1, round(shape.height * aspect))
-    return Shape(min(height, shape.height), min(width, shape.width))
+    if fit == "crop" and width > shape.width:
+        return Shape(max(1, round(shape.width / aspect)), shape.width)
+    return Shape(shape.height, width)
 
 
-class Notices:
-    """Says so the first time that a clip is resampled, and the first time that one is cropped."""
+def crop_or_pad(frame: np.ndarray, shape: Shape) -> np.ndarray:
+    """uint8 (height, width, 3), with this shape and the same centre."""
+    height, width = shape_of(frame)
+    if shape.width > width:
+        left = (shape.width - width) // 2
+        right = shape.width - width - left
+        return np.pad(frame, [(0, 0), (left, right), (0, 0)], mode="edge")
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.told_of_rate = False
-        self.told_of_shape = False
+    top = (height - shape.height) // 2
+    left = (width - shape.width) // 2
+    return frame[top : top + shape.height, left : left + shape.width]
 
-    def tell(self, clip: Clip, recorded: Shape) -> None:
-        changes = []
 
-        rate = self.config.frame_rate
-        used = clip.at_rate(rate)
-        if not self.told_of_rate and used != list(range(clip.frames)):
-            self.told_of_rate = True
-            counts = f"from {clip.frames} frames to {len(used)}"
-            changes.append(f"resampled {counts}, at {rate:g} a second")
+def typical_aspect(entries: Sequence[Entry]) -> float | None:
+    """The median width over height. If most of the clips have one shape, it is theirs."""
+    cache = FileCache()
+    counts: Counter[float] = Counter()
 
-        cropped = crop_to_aspect(recorded, self.config.aspect)
-        if not self.told_of_shape and cropped != recorded:
-            self.told_of_shape = True
-            before = f"{recorded.width}x{recorded.height}"
-            changes.append(f"cropped from {before} to the central {cropped.width}x{cropped.height}")
+    # In a shuffled order, because a table may be sorted by the camera, or alternate between two.
+    for entry in random.Random(0).sample(list(entries), len(entries)):
+        try:
+            [frame] = read_frames(open_clip(entry, cache), [0])
+        except UserError:  # a bad clip is reported by whatever needs it
+            continue
+        height, width = shape_of(frame)
+        counts[width / height] += 1
 
-        if changes:
-            both = " and ".join(changes)
-            say(f"To match the training clips, {clip.name} is {both}, and others likewise.")
+        commonest = max(counts.values())
+        others = counts.total() - commonest
+        if commonest - others >= CLEAR_LEAD or counts.total() == MAX_SAMPLED:
+            break
+    return statistics.median_low(counts.elements()) if counts else None

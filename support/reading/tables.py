@@ -13,7 +13,13 @@ from support.files import read_text
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 MAX_HEADER_LENGTH = 100_000
-TIME_COLUMN = re.compile("(start|begin|end|stop)(_|time|$)")
+TIME_WORD = re.compile("start|begin|onset|offset|(?<![a-z])(end|stop|from)")  # in a column's name
+# What people have in the place of a table, and how each shows in a file's first lines.
+OTHER_FORMATS = {
+    "subtitles (SRT or WebVTT)": re.compile(r"^[\d:.,]+ *--> *\d", re.MULTILINE),
+    "JSON": re.compile(r'\A\s*(\[\s*)?\{\s*"'),
+    "XML, as ELAN's files are": re.compile(r"\A\s*<(\?xml|ANNOTATION_DOCUMENT)"),
+}
 
 Columns = dict[str, str]  # each role, such as "video", with the name of its column
 
@@ -78,8 +84,11 @@ def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
     lines = io.StringIO(read_text(path)).readlines()
     header = find_header(lines, wanted)
     if header is None:
+        advice = "make a CSV table of it, with the columns video and text, and start and end if any"
+        refuse_other_formats(path, lines, advice)
         raise missing_columns(path, lines, wanted)
     check_header(path, header)
+    check_no_times_are_unread(path, lines, header)
 
     positions = header.positions
     width = header.width
@@ -114,6 +123,13 @@ def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
     return rows
 
 
+def refuse_other_formats(path: Path, lines: list[str], advice: str) -> None:
+    start = "".join(lines[:HEADER_WITHIN])[:MAX_HEADER_LENGTH]
+    for name, pattern in OTHER_FORMATS.items():
+        if pattern.search(start):
+            raise UserError(f"{path} holds {name}; {advice}.")
+
+
 def missing_columns(path: Path, lines: list[str], wanted: Wanted) -> UserError:
     """The error for a table without a header that fits. It shows the likeliest header."""
     any_separator = re.compile(f"[{SEPARATORS}]")
@@ -130,13 +146,22 @@ def check_header(path: Path, header: TableHeader) -> None:
         if header.names.count(name) > 1:
             raise UserError(f"{path} has two columns called {name}; rename one.")
 
-    # To pass over a column of times would make each clip a whole video.
+
+def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader) -> None:
+    """To pass over a column of times would make each clip a whole video."""
     times = {"start", "end"}
-    if times <= header.columns.keys() and not times <= header.positions.keys():
-        for name in header.names:
-            if TIME_COLUMN.match(name):
+    are_read = times <= header.positions.keys()
+    are_turned_off = not times <= header.columns.keys()
+    suspects = [i for i, name in enumerate(header.names) if TIME_WORD.search(name)]
+    if are_read or are_turned_off or not suspects:
+        return
+
+    others = {i for role, i in header.positions.items() if role not in times}
+    for _, cells in split_rows(path, lines, header):
+        for i in suspects:
+            if i not in others and i < len(cells) and re.match(r"\.?\d", cells[i]):
                 advice = "give --columns start=A,end=B, or start=,end= for no times"
-                raise UserError(f"{path} has a column {name}; {advice}.")
+                raise UserError(f"{path} has a column {header.names[i]}; {advice}.")
 
 
 def split_rows(

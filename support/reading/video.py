@@ -1,11 +1,12 @@
-"""Video files, read as a player shows them: the times of the frames, and their pixels."""
+"""Video files, read as a player does: their frames, and the time at which each is shown."""
 
 import math
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,15 +16,17 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from support.errors import UserError
+from support.reading import pictures
 from support.reading.images import MAX_PIXELS
 
-# Those in the second line cannot be read, but must get an error and not be passed over.
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".gif"),
-    *(".mpg", ".mpeg", ".mts", ".wmv", ".flv"),
+    *(".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".wmv", ".asf", ".flv", ".ogv", ".mxf"),
 )
-CONTAINERS = "mov,matroska,avi,gif"  # that FFmpeg may read. A playlist could open files or URLs.
+# FFmpeg's names for those. It would read playlists too, which could open other files or URLs.
+CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
+LOG_LOCK = threading.Lock()  # FFmpeg has one log for all threads
 
 
 class Span(NamedTuple):
@@ -42,10 +45,10 @@ class Video(NamedTuple):
     container: InputContainer
     stream: VideoStream
 
-    def seconds(self, timestamp: int) -> float:
-        """A timestamp of the stream, as the time that a player shows."""
+    def seconds(self, timestamp: int, unit: av.AVRational | None = None) -> float:
+        """A timestamp as the time that a player shows. Its unit is by default the stream's."""
         start = (self.container.start_time or 0) / av.time_base
-        return timestamp * float(self.stream.time_base or 0) - start
+        return timestamp * float(unit or self.stream.time_base or 0) - start
 
 
 class Packet(NamedTuple):
@@ -54,6 +57,15 @@ class Packet(NamedTuple):
     time: float  # NaN if it has none
     is_key: bool  # whether it can be decoded without the frames before it
     is_discarded: bool  # a trimmed video holds frames that it does not show
+
+
+class Frame(NamedTuple):
+    time: float
+    decoded: av.VideoFrame
+    pixel_aspect: av.AVRational | None  # a pixel's width over its height
+
+    def pixels(self) -> np.ndarray:
+        return pictures.as_shown(self.decoded, self.pixel_aspect)
 
 
 @contextmanager
@@ -65,15 +77,42 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
 
     try:
         with av.open(path, container_options=options) as container:
-            stream = find_stream(container, path, options)
+            video = Video(container, find_stream(container, path, options))
+            if span and container.format.name == "mpeg":  # after a seek, FFmpeg guesses its times
+                raise cannot_be_cut(path)
             if span and span.start > 1:
-                # A second early, because frames are not stored in the order that they are shown.
-                offset = int((span.start - 1) * av.time_base)
-                container.seek((container.start_time or 0) + offset)
-            yield Video(container, stream)
+                seek_before(video, span.start)
+            yield video
     except (av.FFmpegError, EOFError):
-        kinds = "an mp4, mov, webm, mkv, avi or gif"
+        kinds = "an mp4, mov, webm, mkv, avi, gif, mpg, mts, wmv, flv, ogv or mxf"
         raise UserError(f"{path} is damaged, truncated, or not {kinds}.") from None
+
+
+def cannot_be_cut(path: Path) -> UserError:
+    return UserError(f"{path} has no true timestamps to cut it by; convert it to mp4.")
+
+
+def seek_before(video: Video, time: float) -> None:
+    """Go to a place from which a key frame comes before this time.
+
+    In most containers a seek ends at a key frame. In a transport stream it ends anywhere.
+    """
+    container = video.container
+    lead = 1  # seconds. There must be some, as frames are not stored in the order they are shown.
+    while True:
+        place = (container.start_time or 0) + int((time - lead) * av.time_base)
+        container.seek(place)
+        key = next(from_first_key_frame(video), None)
+        is_early_enough = key is not None and video.seconds(key.pts or key.dts or 0) <= time
+        if is_early_enough or lead > time + 1:
+            break
+        lead *= 4
+    container.seek(place)
+
+
+def from_first_key_frame(video: Video) -> Iterator[av.Packet]:
+    """The coming packets. Those before a key frame cannot be decoded."""
+    return dropwhile(lambda packet: not packet.is_keyframe, video.container.demux(video.stream))
 
 
 def find_stream(container: InputContainer, path: Path, options: dict[str, str]) -> VideoStream:
@@ -94,53 +133,33 @@ def find_stream(container: InputContainer, path: Path, options: dict[str, str]) 
     return streams[0]
 
 
-def decode(path: Path, span: Span | None) -> Iterator[tuple[float, av.VideoFrame]]:
-    """A video's frames with their times, from a little before the span."""
+def decode(path: Path, span: Span | None) -> Iterator[Frame]:
+    """A video's frames, from a little before the span."""
     with open_video(path, span) as video:
-        codec = video.stream.cctx
-        codec.thread_count = 1
-        # Most decoders hide damage unless they are told to fail. H.264's marks the frame, and if
-        # told to fail, would do so on a healthy frame that depends on one before the seek.
-        on_damage = "0" if codec.name == "h264" else "explode"
-        codec.options = {"max_pixels": str(MAX_PIXELS), "err_detect": on_damage}
-
         previous_time = -math.inf
-        for frame in video.container.decode(video.stream):
-            time = video.seconds(frame.pts or 0)
-            if frame.is_corrupt:
-                raise UserError(f"{path} is damaged at {time:.2f} s.")
-            if span and time <= previous_time:
-                raise UserError(f"{path} has no true timestamps to cut it by; convert it to mp4.")
+        for frame in pictures.deinterlaced(decode_packets(video, path)):
+            time = video.seconds(frame.pts or 0, frame.time_base)
+            if span and time < previous_time:
+                raise cannot_be_cut(path)
             previous_time = time
 
             pixel_aspect = video.stream.sample_aspect_ratio
-            if pixel_aspect and pixel_aspect != 1:  # television's pixels are not square
-                width = round(frame.width * float(pixel_aspect))
-                frame = frame.reformat(width=width, format="rgb24")
-            yield time, frame
+            yield Frame(time, frame, pixel_aspect)
 
 
-def upright(frame: av.VideoFrame) -> np.ndarray:
-    """A frame's RGB pixels, turned and mirrored as its display matrix says."""
-    pixels = frame.to_ndarray(format="rgb24")
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if not matrix:
-        return np.ascontiguousarray(pixels)
+def decode_packets(video: Video, path: Path) -> Iterator[av.VideoFrame]:
+    codec = video.stream.cctx
+    codec.thread_count = 1
+    # Most decoders hide damage unless they are told to fail. H.264's marks the frame, and if told
+    # to fail, would do so on a healthy frame that depends on one before the seek.
+    on_damage = "0" if codec.name == "h264" else "explode"
+    codec.options = {"max_pixels": str(MAX_PIXELS), "err_detect": on_damage}
 
-    # The pixel at (x, y) is shown at (a x + c y, b x + d y).
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5]
-    x_direction = a
-    y_direction = d
-    if abs(b) > abs(a):  # a quarter turn
-        pixels = pixels.swapaxes(0, 1)
-        x_direction = c
-        y_direction = b
-
-    if x_direction < 0:
-        pixels = pixels[:, ::-1]
-    if y_direction < 0:
-        pixels = pixels[::-1]
-    return np.ascontiguousarray(pixels)
+    for packet in from_first_key_frame(video):
+        for frame in video.stream.decode(packet):
+            if frame.is_corrupt:
+                raise UserError(f"{path} is damaged at {video.seconds(frame.pts or 0):.2f} s.")
+            yield frame
 
 
 def timestamps(path: Path, span: Span | None) -> np.ndarray:
@@ -161,7 +180,7 @@ def timestamps(path: Path, span: Span | None) -> np.ndarray:
 
     # Otherwise some may be hidden frames, or ones whose key frame was cut off. Decoding tells.
     frames = islice(decode(path, span), len(packets))
-    return np.sort([time for time, _ in frames])
+    return np.sort([frame.time for frame in frames])
 
 
 def list_packets(path: Path, span: Span | None) -> list[Packet]:
@@ -171,23 +190,47 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
     end = (span or WHOLE).end
 
     packets = []
+    reached = 0.0  # the seconds up to which any stream goes, the sound's too
     with ffmpeg_warnings() as warnings, open_video(path, span, needs_codecs) as video:
-        for packet in video.container.demux(video.stream):
+        for packet in video.container.demux():
             if not packet.size:
                 continue
+            packet_end = (packet.pts or packet.dts or 0) + (packet.duration or 0)
+            reached = max(reached, packet_end * float(packet.time_base or 0))
+            if packet.stream_index != video.stream.index:
+                continue
+
             time = math.nan if packet.pts is None else video.seconds(packet.pts)
             packets.append(Packet(time, packet.is_keyframe, packet.is_discard))
             if video.seconds(packet.dts or 0) > end + 1:
                 break
 
         seems_empty = not packets and span is None
-        if re.search(TRUNCATION_WARNINGS, str(warnings)) or ends_early(video, path, seems_empty):
+        is_short = span is None and stops_before_its_length(video, reached)
+        if is_short or is_truncated(video, path, str(warnings), seems_empty):
             raise UserError(f"{path} is truncated; copy or download it again.")
     return packets
 
 
-def ends_early(video: Video, path: Path, seems_empty: bool) -> bool:
-    """The signs of a truncated file that FFmpeg gives no warning of."""
+def stops_before_its_length(video: Video, reached: float) -> bool:
+    """For the containers that declare only how many seconds they have."""
+    kind = video.container.format.name
+    if kind not in ("asf", "flv", "mxf"):
+        return False
+    if video.container.duration is None:  # FFmpeg drops that of a wmv file that is too small for it
+        return kind == "asf"
+    return reached < video.container.duration / av.time_base - 0.5
+
+
+def is_truncated(video: Video, path: Path, warnings: str, seems_empty: bool) -> bool:
+    """Whether the file has lost frames that it declares."""
+    # A browser's recording declares no length, and may stop anywhere.
+    if video.container.format.name == "matroska,webm" and video.container.duration is None:
+        return False
+    if re.search(TRUNCATION_WARNINGS, warnings):
+        return True
+
+    # FFmpeg gives no warning of these.
     declared_frames = video.stream.frames
     if video.container.format.name == "avi":  # whose duration is counted in frames
         return (video.stream.duration or 0) < declared_frames
@@ -201,10 +244,11 @@ def ends_early(video: Video, path: Path, seems_empty: bool) -> bool:
 @contextmanager
 def ffmpeg_warnings() -> Iterator[list[tuple[int, str, str]]]:
     """Collect them only for a while: PyAV's logging can deadlock other code's decoding threads."""
-    av.logging.set_level(av.logging.WARNING)
-    av.logging.set_skip_repeated(False)
-    try:
-        with av.logging.Capture() as warnings:
-            yield warnings
-    finally:
-        av.logging.set_level(None)
+    with LOG_LOCK:
+        av.logging.set_level(av.logging.WARNING)
+        av.logging.set_skip_repeated(False)
+        try:
+            with av.logging.Capture() as warnings:
+                yield warnings
+        finally:
+            av.logging.set_level(None)

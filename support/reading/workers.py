@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -32,6 +33,14 @@ def default_count() -> int:
         cores = len(os.sched_getaffinity(0))
     spare = cores // ranks.LOCAL_SIZE - 1
     return min(max(1, spare), MAX_WORKERS)
+
+
+def start_method(workers: int) -> str | None:
+    """On Linux, workers are forked, and so share what this process has read and imported.
+
+    From Python 3.14 on that is no longer the default, and each would start anew in every epoch.
+    """
+    return "fork" if workers > 0 and sys.platform == "linux" else None
 
 
 class CatchErrors(Dataset):

@@ -5,6 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 from support import torch_files
+from support.descriptions.sources import AUTHORS_ENCODER
 from support.errors import UserError
 from support.runs.header import Header
 
@@ -29,8 +30,8 @@ def read(path: Path) -> tuple[dict[str, Tensor], Header]:
         raise UserError(f"{path} is not a checkpoint in the authors' layout.")
 
     tensors = {our_name(name, path): tensor for name, tensor in theirs.items()}
-    image_size = getattr(content.get("args"), "input_size", 224)
-    return tensors, Header("finetune", {"image_size": image_size}, format=None)
+    settings = {"image_size": getattr(content.get("args"), "input_size", 224)}
+    return tensors, Header("finetune", settings, format=None, encoder=AUTHORS_ENCODER)
 
 
 def our_name(name: str, path: Path) -> str:

@@ -1,13 +1,13 @@
 """What a checkpoint says of itself, and how that is read from each format."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from support.files import LogRow
 from support.options import fields_of
 
-FORMAT = 2
+FORMAT = 3
 Settings = dict[str, Any]  # a run's flags, and what its data decided, by name
 PARENT = "stage 1's weights"  # the key in `identity` of the weights that the run started from
 
@@ -42,6 +42,9 @@ class Header:
     # For each setting that names a folder, the way to it from the checkpoint.
     nearby: dict[str, str] = field(default_factory=dict)
     lm: int | None = None  # the language model's fingerprint
+    encoder: str | None = None  # the ψ_de whose features it was trained with, if that is known
+    round_trip: float | None = None  # the BLEU-4 of its training sentences through the tokenizer
+    trial: int | None = None  # the --limit of this run, or of one that it started from
 
     progress: Progress | None = None  # None in the authors' checkpoint, and in a best of format 1
     epoch: int = 0
@@ -50,9 +53,11 @@ class Header:
     # The state of each optimiser, scheduler and scaler, apart from its tensors.
     parts: dict[str, Any] = field(default_factory=dict)
 
-    # These three are explained in lineage.py.
+    # These two are explained in lineage.py,
     identity: dict[str, Any] = field(default_factory=dict)
     ancestors: list[int] = field(default_factory=list)
+    # and these two in seen.py.
+    footage: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     seen: dict[str, list[int]] | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -66,7 +71,8 @@ class Header:
         progress = None
         if "step" in stored:
             progress = Progress(**fields_of(Progress, stored))
-        return cls(**fields_of(cls, stored), progress=progress)
+        values = {"trial": stored["settings"].get("limit")} | fields_of(cls, stored)
+        return cls(**values, progress=progress)
 
 
 def from_format_1(stored: dict[str, Any], weights_checksum: int) -> dict[str, Any]:

@@ -5,12 +5,14 @@ import zlib
 from dataclasses import asdict, fields
 
 from model import Config
+from support.descriptions.store import NOT_FITTED
 from support.errors import UserError
 from support.options import changed_names, describe_change
 from support.runs.checkpoint import PATHS, Checkpoint, unknown_setting
 from support.runs.header import PARENT, Settings
 from support.runs.options import RunOptions
 from support.runs.parent import Parent
+from support.runs.seen import Seen
 from support.runs.training_data import TrainingData
 
 # The settings that may change when a run resumes. What the paths lead to is compared instead.
@@ -20,6 +22,7 @@ MAY_CHANGE = {
     *("workers", "precision", "chunk_frames", "compile"),
     *("save_minutes", "tensorboard", "log_every"),
 }
+DESCRIBED = "describe.py's settings"
 START_AGAIN = "choose another --out, or rename that folder to start again"
 
 
@@ -44,7 +47,7 @@ class Lineage:
             **{name: value for name, value in self.settings.items() if name not in MAY_CHANGE},
             "the data's checksum": json_checksum(listing),
             "the checksum of the clips' pixels": json_checksum([clip.stamp for clip in clips]),
-            "describe.py's settings": data.descriptions.settings if data.descriptions else None,
+            DESCRIBED: data.descriptions.settings if data.descriptions else None,
             PARENT: parent.checksum if parent else None,
         }
 
@@ -52,16 +55,16 @@ class Lineage:
         if args.fps is not None:
             self.settings["fps"] = data.fps
 
-        # The stamps of the clips that these weights were trained or chosen on, for evaluate.py.
-        seen_before = (parent.checkpoint.header.seen if parent else None) or {}
-        self.seen = {}
-        for split, split_clips in {"train": data.train, "dev": data.dev}.items():
-            stamps = {clip.stamp for clip in split_clips}
-            self.seen[split] = sorted(stamps.union(seen_before.get(split, [])))
+        # What evaluate.py must say beside a score, from this run and those before it.
+        before = parent.checkpoint.header if parent else None
+        self.seen = Seen.by(before).plus("train", data.train).plus("dev", data.dev)
+        self.trial = args.limit or (before.trial if before else None)
+        self.round_trip = data.round_trip
+        self.encoder = data.encoder
 
     def adopt(self, saved: Checkpoint) -> None:
         """Go on from a checkpoint in the run's folder. One of another run is refused."""
-        earlier = saved.header.identity
+        earlier = self.identity_of(saved)
         if self.parent and earlier.get(PARENT) in self.parent.acceptable_checksums:
             self.identity[PARENT] = earlier[PARENT]
 
@@ -75,8 +78,16 @@ class Lineage:
         both = saved.header.ancestors + self.ancestors
         self.ancestors = list(dict.fromkeys(both))  # in order, and each once
 
+    def identity_of(self, saved: Checkpoint) -> Settings:
+        """A run from before a flag was added has that flag's default."""
+        defaults = asdict(type(self.args)())
+        identity = defaults | saved.header.identity
+        if identity.get(DESCRIBED):
+            identity[DESCRIBED] = NOT_FITTED | identity[DESCRIBED]
+        return identity
+
     def refusal(self, saved: Checkpoint, changed: list[str]) -> UserError:
-        earlier = saved.header.identity
+        earlier = self.identity_of(saved)
         is_warm_start = self.args.init_from or saved.header.settings.get("init_from")
 
         changes = []

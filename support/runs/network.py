@@ -9,7 +9,9 @@ from model import MMSLT, Config, imagenet_file
 from support import hub, ranks
 from support.errors import UserError
 from support.language import Tokenizer, load_lm
-from support.options import fields_of
+from support.options import Fit, fields_of
+from support.reading import layouts
+from support.reading.shapes import AuthorsConfig
 from support.runs import weights
 from support.runs.checkpoint import Checkpoint
 from support.speed.vocabulary import restrict_vocabulary
@@ -20,9 +22,9 @@ WITHOUT_WEIGHTS = ("regnet", "shufflenet")  # whose ImageNet weights are not on 
 
 
 def load_network(
-    checkpoint: Checkpoint, lm: str | None = None, lang: str | None = None
+    checkpoint: Checkpoint, lm: str | None = None, lang: str | None = None, fit: Fit | None = None
 ) -> tuple[MMSLT, Tokenizer]:
-    """On this rank's device. `lm` and `lang` take the place of the checkpoint's own."""
+    """On this rank's device. `lm`, `lang` and `fit` take the place of the checkpoint's own."""
     settings = checkpoint.header.settings
     lang = lang or settings.get("lang")
     if not lang:
@@ -32,15 +34,27 @@ def load_network(
         check_lm_is_there(checkpoint)
 
     config = Config(**fields_of(Config, settings))
-    config = replace(config, lm=lm or config.lm, imagenet=False)  # ψ_vis is about to be loaded
+    if checkpoint.is_authors:
+        config = with_authors_data(config, lang)
+    config = replace(config, lm=lm or config.lm, fit=fit or config.fit)
+    config = replace(config, imagenet=False)  # ψ_vis is about to be loaded
     check_backbone(config)
 
-    tokenizer = Tokenizer(config.lm, lang)
     model = MMSLT(config, load_lm(config.lm))
+    tokenizer = Tokenizer(config.lm, lang)
     if "vocab" in checkpoint.tensors:
         restrict_vocabulary(model, tokenizer, checkpoint.tensors["vocab"])
     weights.load(checkpoint, model)
     return model.to(ranks.device()), tokenizer
+
+
+def with_authors_data(config: Config, lang: str) -> Config:
+    """Their file does not say what its clips were like, but its language names the data set."""
+    for layout in (layouts.PHOENIX14T, layouts.CSL_DAILY):
+        if lang.lower().startswith(str(layout.lang)):
+            theirs = AuthorsConfig(**vars(config))
+            return replace(theirs, frame_rate=layout.fps, aspect=layout.aspect)
+    return config
 
 
 def check_lm_is_there(checkpoint: Checkpoint) -> None:

@@ -6,6 +6,7 @@ from support.errors import UserError
 from support.runs import weights
 from support.runs.checkpoint import Checkpoint, checksum
 from support.runs.options import RunOptions
+from support.runs.parts import part_of, parts_that_differ
 
 
 class Parent:
@@ -14,6 +15,7 @@ class Parent:
         self.is_warm_start = bool(args.init_from)
         self.needs_mapper = args.stage == "finetune"  # which that stage cannot train
         self.changed: set[str] = set()  # the tensors to which it has given other values
+        self.taken: set[str] = set()  # the parts that --init-from has supplied
 
         # A run resumes only if it began from weights with one of these checksums. Stage 1 may have
         # trained further since, so any of its earlier weights will do. --init-from must be the very
@@ -24,33 +26,34 @@ class Parent:
             self.acceptable_checksums = [checksum(checkpoint.tensors)]
         self.checksum = self.acceptable_checksums[-1]  # of the weights that it has now
 
-    def load_into(self, model: MMSLT) -> None:
-        """All of stage 1 must fit the model. Of --init-from, it takes the parts that do."""
+    def load_into(self, model: MMSLT, encoder: str | None) -> None:
+        """All of stage 1 must fit the model. `encoder` is the ψ_de of the new run."""
         if self.is_warm_start:
-            self.load_parts_that_fit(model)
+            self.load_same_parts(model, encoder)
         else:
             self.changed = weights.load(self.checkpoint, model)
 
-    def load_parts_that_fit(self, model: MMSLT) -> None:
-        """A part, such as psi_vis, is taken if all of it fits, and is otherwise left new."""
+    def load_same_parts(self, model: MMSLT, encoder: str | None) -> None:
+        """A part, such as psi_vis, is taken whole or is left new."""
         path = self.checkpoint.path
-        model_tensors = model.state_dict()
-        fitting = {}
-        for name, tensor in self.checkpoint.tensors.items():
-            if name in model_tensors and tensor.shape == model_tensors[name].shape:
-                fitting[name] = tensor
+        differing = parts_that_differ(self.checkpoint, model, encoder)
+        stored = weights.stored_weights(self.checkpoint, model)
 
-        new_parts = {weights.part_of(name) for name in weights.to_save(model).keys() - fitting}
-        if self.checkpoint.header.lm not in (None, model.lm.origin.fingerprint):
-            new_parts.add("lm")
-        if self.needs_mapper and "psi_dm" in new_parts:
-            cause = f"{path} has no mapper that fits, and only pretrain.py trains one"
+        wanted = {part_of(name) for name in weights.to_save(model)}
+        offered = {part_of(name) for name in stored}
+        if self.checkpoint.is_authors:  # their file has the frozen embeddings too
+            offered.discard("lm")
+
+        new = wanted & differing
+        if self.needs_mapper and "psi_dm" in new:
+            cause = f"{path} has no mapper for this network, and only pretrain.py trains one"
             raise UserError(f"{cause}; start there.")
 
-        taken = {name: fitting[name] for name in fitting if weights.part_of(name) not in new_parts}
-        self.changed = weights.copy_into(model, taken)
-        taken_parts = {weights.part_of(name) for name in taken}
-        say(f"Took {listed(taken_parts)} from {path}. New: {listed(new_parts)}.")
+        tensors = {name: stored[name] for name in stored if part_of(name) not in differing}
+        self.changed = weights.copy_into(model, tensors)
+        self.taken = offered - differing
+        unused = (offered & differing) - new
+        say(f"Took {listed(self.taken)} from {path}. New: {listed(new)}. Unused: {listed(unused)}.")
 
 
 def listed(parts: set[str]) -> str:

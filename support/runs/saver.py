@@ -82,6 +82,9 @@ class Saver:
             settings=self.lineage.settings,
             run_flags=self.lineage.run_flags,
             lm=self.model.lm.origin.fingerprint,
+            encoder=self.lineage.encoder,
+            round_trip=self.lineage.round_trip,
+            trial=self.lineage.trial,
             progress=reached,
             epoch=len(reached.history),
             score=score,
@@ -89,7 +92,8 @@ class Saver:
             parts=optimizers.plain_state_of(stateful),
             identity=self.lineage.identity,
             ancestors=self.lineage.ancestors,
-            seen=self.lineage.seen,
+            footage=self.lineage.seen.footage,
+            seen=self.lineage.seen.stamps,
         )
 
     def resume(self) -> Progress:

@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from model import Config, NetworkOptions
 from support import ranks
 from support.console import LEADER, say
-from support.descriptions.sources import Descriptions, open_descriptions
+from support.descriptions.authors import AuthorsDescriptions
+from support.descriptions.sources import Descriptions, check_encoder, encoder_of, open_descriptions
 from support.errors import UserError
+from support.language import Tokenizer, load_config
 from support.options import fields_of
-from support.reading.clips import Clip, read_frames
-from support.reading.corpus import Corpus, repeats
-from support.reading.shapes import shape_of
+from support.reading.clips import Clip
+from support.reading.corpus import Corpus
+from support.reading.overlaps import listed_twice
+from support.reading.shapes import typical_aspect
 from support.runs.checkpoint import read_header
 from support.runs.network import check_backbone
 from support.runs.options import RunOptions
 from support.runs.parent import Parent
-
-SHAPES_SAMPLED = 32  # clips, to find the typical shape
+from support.scoring.round_trip import check_round_trip
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class TrainingData:
     train: list[Clip]
     dev: list[Clip]
     descriptions: Descriptions | None
+    encoder: str | None  # the ψ_de of these descriptions, or else of the parent's
+    round_trip: float  # the BLEU-4 of the training sentences, through the tokenizer and back
     lang: str
     fps: float | None  # of its folders of frames
     config: Config  # the network's flags, and the three settings that this data decides
@@ -37,8 +41,12 @@ def open_training_data(
     if args.batch_size % ranks.SIZE != 0:
         cause = f"{ranks.SIZE} ranks cannot divide it"
         raise UserError(f"--batch-size {args.batch_size} is global, and {cause}.")
-    data = read(args, parent, with_descriptions) if LEADER else None
-    return ranks.from_first(data)
+    data = ranks.from_first(read(args, parent, with_descriptions) if LEADER else None)
+
+    # Each rank opens the authors' files now, or every one of its workers would, in every epoch.
+    if isinstance(data.descriptions, AuthorsDescriptions):
+        data.descriptions.check(data.train + data.dev)
+    return data
 
 
 def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> TrainingData:
@@ -48,6 +56,7 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
     if follows_stage_1 or args.is_resumed():
         options["imagenet"] = False
     check_backbone(Config(**options))
+    load_config(args.lm)  # to refuse a model of another kind before any work
 
     corpus = Corpus(args)
     lang = corpus.lang
@@ -56,9 +65,13 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
     dev = [clip for clip in clips if clip.split == "dev"]
     if len(train) < args.batch_size:
         raise UserError(f"{len(train)} training clips are less than one batch; lower --batch-size.")
-    twice = repeats(clips)
+    twice = listed_twice(clips)
     if twice:
         say(f"{len(twice)} clips are listed twice, such as {twice[0]}.")
+
+    sentences = [clip.text for clip in train]
+    tokenizer = Tokenizer(args.lm, lang)
+    round_trip = check_round_trip(sentences, tokenizer, may_refuse=not args.is_resumed())
 
     if args.is_resumed():  # a run goes on as it began
         earlier = read_header(args.last_checkpoint()).settings
@@ -66,7 +79,7 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
         aspect = earlier.get("aspect")
     else:
         frame_rate = typical_rate(train)
-        aspect = typical_aspect(train)
+        aspect = typical_aspect(corpus.all_entries("train"))  # as describe.py finds it
     if frame_rate is None:
         say(
             "The clips' frame rate is not known, so this model will resample no video; "
@@ -75,28 +88,24 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
 
     descriptions = None
     width = Config.description_width
+    encoder = parent.checkpoint.header.encoder if parent else None
     if with_descriptions:
         descriptions = open_descriptions(args.descriptions_from, args.out)
         descriptions.check(clips)
+        if follows_stage_1:
+            check_encoder(descriptions, trained_with=encoder)
+        encoder = encoder_of(descriptions)
+        described_fit = descriptions.settings["fit"]
+        if descriptions.settings["aspect"] and described_fit != args.fit:
+            say(f"The descriptions are of frames with --fit {described_fit}, not {args.fit}.")
         width = descriptions.features(train[0]).shape[1]
     elif parent is not None:
         width = parent.checkpoint.header.settings.get("description_width", width)
 
     config = Config(**options, description_width=width, frame_rate=frame_rate, aspect=aspect)
-    return TrainingData(train, dev, descriptions, lang, corpus.fps, config)
+    return TrainingData(train, dev, descriptions, encoder, round_trip, lang, corpus.fps, config)
 
 
 def typical_rate(clips: list[Clip]) -> float | None:
     """The median frame rate. None if that of most clips is unknown."""
     return statistics.median_low(clip.fps or 0 for clip in clips) or None
-
-
-def typical_aspect(clips: list[Clip]) -> float:
-    """The median width over height, in a sample of the clips."""
-    interval = len(clips) // SHAPES_SAMPLED + 1
-    aspects = []
-    for clip in clips[::interval]:
-        [frame] = read_frames(clip, [0])
-        shape = shape_of(frame)
-        aspects.append(shape.width / shape.height)
-    return statistics.median_low(aspects)

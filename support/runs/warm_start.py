@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from model import MMSLT
+from support.console import say
 from support.descriptions.sources import Descriptions
 from support.reading.clips import Clip
 from support.runs.options import RunOptions
@@ -20,8 +21,12 @@ def warm_start(
     if args.is_resumed():  # its own weights will replace these
         return
     if parent is not None:
-        parent.load_into(model)
-    if start_at_mean and model.psi_dm is not None and data.descriptions is not None:
+        parent.load_into(model, data.encoder)
+    if not start_at_mean or model.psi_dm is None or data.descriptions is None:
+        return
+    if parent is not None and "psi_dm" in parent.taken:
+        say("The mapper keeps its trained weights: --start-at-mean is only for a new one.")
+    else:
         predict_constant(model.psi_dm, mean_feature(data.train, data.descriptions))
 
 

@@ -1,25 +1,26 @@
 """The evaluation of a checkpoint on a split: its clips, what the model has seen, and its files."""
 
 import json
-import zlib
 from dataclasses import replace
-from pathlib import Path
 from typing import Generic, TypeVar
 
 from model import MMSLT
 from support import files, ranks
 from support.console import LEADER, say
-from support.descriptions.sources import Descriptions, open_descriptions
+from support.descriptions.sources import Descriptions, check_encoder, open_descriptions
 from support.language import Tokenizer
 from support.options import EvaluationOptions
-from support.reading.annotations import SPLITS
 from support.reading.corpus import Corpus
+from support.reading.notices import Notices
 from support.runs.network import load_network
+from support.runs.seen import Seen
 from support.runs.settings import settle_evaluation
 from support.scoring import report
+from support.scoring.archive import keep_earlier_result
 from support.scoring.results import Provenance, Result
 from support.scoring.sentences import Sentences
 from support.scoring.text import Convention
+from support.splits import SPLITS
 
 Options = TypeVar("Options", bound=EvaluationOptions)
 
@@ -28,9 +29,9 @@ class Evaluation(Generic[Options]):
     """`args` is evaluate.py's Options, and `typed` names those that were on the command line."""
 
     def __init__(self, args: Options, typed: set[str]) -> None:
-        ranks.start()
+        self.split = args.split_name or "test"
         self.args, self.checkpoint = settle_evaluation(args, typed)
-        self.split = args.split or "test"
+        ranks.start()
 
         self.corpus = Corpus(self.args)
         self.lang = self.corpus.lang
@@ -44,22 +45,30 @@ class Evaluation(Generic[Options]):
     def load_network(self) -> tuple[MMSLT, Tokenizer]:
         clips = f"{len(self.clips)} {self.split} clips of {self.args.data}"
         say(f"Translating {clips} with {self.checkpoint.path}.")
-        return load_network(self.checkpoint, self.args.lm, self.lang)
+        return load_network(self.checkpoint, self.args.lm, self.lang, self.args.fit)
 
     def descriptions_for(self, model: MMSLT) -> Descriptions | None:
         """Only a model without a mapper needs them (Table 3, rows 2 and 4)."""
         if model.config.mapper or not model.config.descriptions:
             return None
         descriptions = open_descriptions(self.args.descriptions_from, self.args.out)
+        check_encoder(descriptions, trained_with=self.checkpoint.header.encoder)
         descriptions.check(self.clips)
         return descriptions
 
-    def provenance(self) -> Provenance:
-        seen = self.count_seen()
+    def provenance(self, notices: Notices) -> Provenance:
         header = self.checkpoint.header
+        seen = Seen.by(header)
+        earlier_splits = SPLITS[: SPLITS.index(self.split)]
+        counts = {split: seen.count(split, self.clips) for split in earlier_splits}
+        changed = notices.count()
         return Provenance(
-            seen=seen,
-            warning=self.warning(seen),
+            seen=counts if seen.can_tell(self.clips) else None,
+            resampled=changed.resampled,
+            reshaped=changed.reshaped,
+            fit=notices.config.fit,
+            round_trip=header.round_trip,
+            warning=self.warning(counts),
             split=self.split,
             data=self.args.data,
             beams=self.args.beams,
@@ -71,23 +80,15 @@ class Evaluation(Generic[Options]):
             checkpoint=str(self.checkpoint.path),
         )
 
-    def count_seen(self) -> dict[str, int] | None:
-        """How many of the clips were, by their content, in each earlier split of the checkpoint."""
-        seen = self.checkpoint.header.seen
-        if seen is None:  # the authors' checkpoint, or one of format 1
-            return None
-        counts = {}
-        for earlier in SPLITS[: SPLITS.index(self.split)]:
-            stamps = set(seen[earlier])
-            counts[earlier] = sum(clip.stamp in stamps for clip in self.clips)
-        return counts
-
-    def warning(self, seen: dict[str, int] | None) -> str | None:
+    def warning(self, seen: dict[str, int]) -> str | None:
         warnings = []
+        trial = self.checkpoint.header.trial
         if self.args.limit:
             warnings.append(f"Only a trial, on at most {self.args.limit} clips a split.")
+        elif trial:
+            warnings.append(f"Only a trial: the run started from one on {trial} clips a split.")
 
-        overlaps = [f"{n} were in its {split} split" for split, n in (seen or {}).items() if n]
+        overlaps = [f"{n} were in its {split} split" for split, n in seen.items() if n]
         if overlaps:
             some = f"some of these {len(self.clips)} clips ({' and '.join(overlaps)})"
             warnings.append(f"Not a held-out score: the model has seen {some}.")
@@ -97,12 +98,13 @@ class Evaluation(Generic[Options]):
         self,
         result: Result,
         hypotheses: list[str],
+        notices: Notices,
         convention: Convention,
         rouge_l: report.Rouge,
         preview: report.Preview | None,
     ) -> Result:
         """Write the files of OUT/eval. Returns the result with its provenance."""
-        provenance = self.provenance()
+        provenance = self.provenance(notices)
         result = replace(result, provenance=provenance)
         if not LEADER:
             return result
@@ -126,25 +128,3 @@ class Evaluation(Generic[Options]):
     def named_lines(self, texts: list[str]) -> str:
         pairs = zip(self.clips, texts, strict=True)
         return "".join(f"{clip.name}\t{text}\n" for clip, text in pairs)
-
-
-def keep_earlier_result(stem: Path, contents: dict[str, str]) -> None:
-    """If the result in the folder differs from these contents, give it a name of its own."""
-    earlier = {}
-    for suffix in contents:
-        if stem.with_suffix(suffix).exists():
-            earlier[suffix] = files.read_text(stem.with_suffix(suffix))
-    differing = {suffix for suffix in earlier if earlier[suffix] != contents[suffix]}
-    if ".json" not in earlier or differing <= {".html"}:
-        return
-
-    stored = json.loads(earlier[".json"])
-    checksum = zlib.crc32((earlier[".json"] + earlier.get(".txt", "")).encode())
-    checkpoint = Path(stored["checkpoint"]).stem
-    label = f"{checkpoint}-beams{stored['beams']}-bleu{stored['bleu4']:.2f}-{checksum:08x}"
-    for suffix, content in earlier.items():
-        files.write(stem.with_name(f"{stem.name}.{label}{suffix}"), content)
-    say(f"The earlier result is now {stem}.{label}.*")
-
-    # The JSON is written last, so it never stands beside the files of another result.
-    stem.with_suffix(".json").unlink()

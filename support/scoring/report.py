@@ -6,7 +6,7 @@ import io
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -110,6 +110,7 @@ def jpeg(frame: np.ndarray) -> str:
 def augmented_views(clip: Clip, preview: Preview) -> dict[str, np.ndarray]:
     """A clip's strip as evaluation sees it, and three times as training does."""
     short_clip = open_clip(entry_for(list(strip(clip).values())))
+    short_clip = replace(short_clip, path=clip.path)  # which can decide how it is fitted
     views = {"As evaluation sees it": preview(short_clip, None)}
     for seed in (1, 2, 3):
         views[f"Training, draw {seed}"] = preview(short_clip, seed)
@@ -152,6 +153,7 @@ def page(
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return template.render(
         found=result.to_json(),
+        notes=provenance.notes(),
         metrics=METRICS,
         checkpoint="/".join(checkpoint.parts[-3:]),
         logs=logs,

@@ -21,6 +21,10 @@ class Provenance:
     """What was evaluated, and on what."""
 
     seen: dict[str, int] | None  # how many of the clips were in the checkpoint's earlier splits
+    resampled: int  # clips, to the rate of the training clips
+    reshaped: int  # and to their shape
+    fit: str
+    round_trip: float | None  # the BLEU-4 of the training sentences, through the tokenizer
     warning: str | None
     split: str
     data: str
@@ -31,6 +35,19 @@ class Provenance:
     stage_1: int | None  # the checksum of the weights that the run started from
     skipped: list[str]
     checkpoint: str
+
+    def notes(self) -> list[str]:
+        """Sentences for whatever of this a reader of the scores should know."""
+        notes = []
+        if self.resampled or self.reshaped:
+            counts = f"{self.resampled} were resampled and {self.reshaped} reshaped"
+            notes.append(f"To match the training clips, {counts} (--fit {self.fit}).")
+        if self.round_trip is not None and self.round_trip < 100:
+            cap = f"caps BLEU-4 at {self.round_trip:.2f}"
+            notes.append(f"What the tokenizer cannot write {cap} on the training sentences.")
+        if self.seen is None:
+            notes.append("It is not known in full which clips the model has seen.")
+        return notes
 
 
 @dataclass(frozen=True)
@@ -69,6 +86,8 @@ class Result:
             count += f", {len(self.provenance.skipped)} more left out"
         lines.append(f"{count}; {self.convention}")
         lines.append(self.signature)
+        if self.provenance:
+            lines += self.provenance.notes()
         if self.provenance and self.provenance.warning:
             lines.append(self.provenance.warning)
         return "\n".join(lines)

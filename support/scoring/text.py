@@ -19,11 +19,17 @@ UNSPACED = re.compile(
     "\u3400-\u9fff\U00020000-\U000323af"  # Chinese characters
     "]"
 )
+# Characters of no width: spaces, joiners such as Persian's, and marks for the writing's direction.
+INVISIBLE = re.compile("[\u200b-\u200f\ufeff]")
 
 
 def normalise(sentence: str) -> str:
-    """NFKC, with single spaces. mBART turns ，？！ into ASCII, so a reference needs the same."""
-    return " ".join(unicodedata.normalize("NFKC", sentence).split())
+    """What mBART's tokenizer does to a sentence, such as to turn ，？！ into ASCII.
+
+    No translation can have what the tokenizer takes out, so a reference needs the same.
+    """
+    sentence = INVISIBLE.sub(" ", unicodedata.normalize("NFKC", sentence))
+    return " ".join(sentence.split())
 
 
 @dataclass(frozen=True)

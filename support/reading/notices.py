@@ -1,0 +1,54 @@
+"""Telling the user of the clips that were resampled or reshaped to match the training clips."""
+
+from typing import NamedTuple
+
+from model import Config
+from support import ranks
+from support.console import say_on_any_rank
+from support.reading.clips import Clip
+from support.reading.shapes import Shape, training_shape
+
+
+class Changed(NamedTuple):
+    """Numbers of clips."""
+
+    resampled: int
+    reshaped: int
+
+
+class Notices:
+    """Each rank names the first clip that it resamples, and the first that it reshapes."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.resampled: set[Clip] = set()
+        self.reshaped: set[Clip] = set()
+
+    def tell(self, clip: Clip, recorded: Shape) -> None:
+        changes = []
+
+        rate = self.config.frame_rate
+        used = clip.at_rate(rate)
+        if used != list(range(clip.frames)):
+            if not self.resampled:
+                counts = f"from {clip.frames} frames to {len(used)}"
+                changes.append(f"resampled {counts}, at {rate:g} a second")
+            self.resampled.add(clip)
+
+        shape = training_shape(recorded, clip, self.config)
+        if shape != recorded:
+            if not self.reshaped:
+                how = "padded" if shape.width > recorded.width else "cropped"
+                before = f"{recorded.width}x{recorded.height}"
+                changes.append(f"{how} from {before} to {shape.width}x{shape.height}")
+            self.reshaped.add(clip)
+
+        if changes:
+            both = " and ".join(changes)
+            say_on_any_rank(f"To match the training clips, {clip.name} is {both}; others may be.")
+
+    def count(self) -> Changed:
+        """Over all the ranks, each of which must call this."""
+        resampled = sum(ranks.from_each(len(self.resampled)))
+        reshaped = sum(ranks.from_each(len(self.reshaped)))
+        return Changed(resampled, reshaped)

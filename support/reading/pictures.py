@@ -1,0 +1,78 @@
+"""From a decoded frame of a video to the picture that a player shows."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import av
+import av.filter
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorTrc
+
+HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG, in which many phones record
+
+
+def deinterlaced(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    """In television, a frame's odd and even rows are from two moments. Show only the first."""
+    for frame in frames:
+        if frame.interlaced_frame:
+            yield from through_deinterlacer(frame, rest=frames)
+        else:
+            yield frame
+
+
+def through_deinterlacer(
+    first: av.VideoFrame, rest: Iterator[av.VideoFrame]
+) -> Iterator[av.VideoFrame]:
+    """FFmpeg's filter gives a frame for each, one frame late. None tells it of the end."""
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = graph.add_buffer(
+        width=first.width, height=first.height, format=first.format, time_base=first.time_base
+    )
+    bwdif = graph.add("bwdif", "mode=send_frame:deint=interlaced")
+    graph.link_nodes(source, bwdif, graph.add("buffersink")).configure()
+
+    for frame in chain([first], rest, [None]):
+        graph.vpush(frame)
+        while True:
+            try:
+                yield graph.vpull()
+            except (av.BlockingIOError, av.EOFError):  # it has no more, for now or for good
+                break
+
+
+def as_shown(frame: av.VideoFrame, pixel_aspect: av.AVRational | None) -> np.ndarray:
+    """uint8 (height, width, 3), with square pixels and the colours of an ordinary screen."""
+    width = round(frame.width * float(pixel_aspect or 1))  # television's pixels are not square
+    is_hdr = frame.color_trc in HDR
+    rgb = frame.reformat(
+        width=width,
+        format="rgb24",
+        dst_color_trc=ColorTrc.BT709 if is_hdr else None,
+        dst_color_primaries=ColorPrimaries.BT709 if is_hdr else None,
+        threads=1,  # PyAV keeps its threads, and a forked worker would wait for them for ever
+    )
+
+    pixels = rgb.to_ndarray()
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix:
+        pixels = turned(pixels, np.frombuffer(bytes(matrix), np.int32))
+    return np.ascontiguousarray(pixels)
+
+
+def turned(pixels: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Turned and mirrored as a display matrix says."""
+    # The pixel at (x, y) is shown at (a x + c y, b x + d y).
+    a, b, _, c, d = matrix[:5]
+    x_direction = a
+    y_direction = d
+    if abs(b) > abs(a):  # a quarter turn
+        pixels = pixels.swapaxes(0, 1)
+        x_direction = c
+        y_direction = b
+
+    if x_direction < 0:
+        pixels = pixels[:, ::-1]
+    if y_direction < 0:
+        pixels = pixels[::-1]
+    return pixels

@@ -1,0 +1,156 @@
+"""--init-from takes a part only if it is the same part, and what feeds it is the same."""
+
+import json
+import re
+
+import pytest
+import torch
+from helpers import call, describe_flags, finetune_flags, pretrain_flags, refusal, saved
+from test_week import SMALL
+
+import describe
+import evaluate
+import finetune
+import pretrain
+from support import standin
+from support.runs import authors, weights
+from support.runs.parts import part_of
+
+
+class Started(Exception):
+    pass
+
+
+@pytest.fixture
+def start(monkeypatch, capsys):
+    """Runs a script up to its first step. Gives its model, and the three lists that it printed."""
+
+    def stop(args, model, *more, **parts):
+        raise Started(model)
+
+    def start(script, *flags):
+        with monkeypatch.context() as patch, pytest.raises(Started) as started:
+            patch.setattr(script, "open_state", stop)
+            call(script, *flags)
+        line = r"Took (.*) from .*\. New: (.*)\. Unused: (.*)\."
+        lists = re.search(line, capsys.readouterr().err).groups()
+        return started.value.args[0], [set(x.split(", ")) - {"nothing"} for x in lists]
+
+    return start
+
+
+def parts_equal_to(model, tensors):
+    """The parts of the model all of whose saved tensors are among these."""
+    ours = weights.to_save(model)
+    same = {name for name in ours if name in tensors and torch.equal(ours[name], tensors[name])}
+    return {part_of(name) for name in same} - {part_of(name) for name in ours.keys() - same}
+
+
+@pytest.mark.parametrize(
+    "flags, new, unused",
+    [
+        ("", "", ""),
+        ("--image-size 48", "", ""),
+        ("--backbone resnet34", "psi_vis psi_dm psi_ma", ""),
+        ("--backbone timm/resnet18", "psi_vis psi_dm psi_ma", ""),
+        ("--lora encoder", "", "psi_dec"),
+        ("--lora none", "", "psi_enc psi_dec"),
+        ("--temporal separate", "psi_ma", ""),
+        ("--no-mapper", "psi_ma", "psi_dm"),
+        ("--no-descriptions", "psi_ma", "psi_dm"),
+        ("--no-mapper --no-video", "psi_ma", "psi_dm psi_vis"),
+    ],
+)
+def test_the_line_says_what_was_done(inputs, trained, out, start, flags, new, unused):
+    source = saved(trained, "finetune")
+    flags = [*pretrain_flags(inputs, out), "--init-from", source.path, *flags.split()]
+    model, [took, *others] = start(pretrain, *flags)
+    assert others == [set(new.split()), set(unused.split())]
+    assert took == parts_equal_to(model, source.tensors)
+    assert took.union(*others) == {part_of(name) for name in source.tensors}
+
+
+def test_resnet34_is_not_cut_down_to_resnet18(inputs, out, start):
+    call(pretrain, *pretrain_flags(inputs, out), "--backbone", "resnet34")
+    source = saved(out, "pretrain")
+    flags = [*pretrain_flags(inputs, out / "new"), "--init-from", source.path]
+    flags += ["--backbone", "resnet18"]
+    model, [_, new, _] = start(pretrain, *flags, "--descriptions-from", out)
+    assert new == {"psi_vis", "psi_dm", "psi_ma"}
+    assert not torch.equal(
+        model.psi_vis.backbone.conv1.weight, source.tensors["psi_vis.backbone.conv1.weight"]
+    )
+    # Its width is the same, but the old mapper would be fed other features, and stay frozen.
+    assert "only pretrain.py trains one" in refusal(finetune, *flags)
+
+
+def test_another_language_model_gets_new_lora(inputs, trained, out, start):
+    call(standin, "--data", inputs / "data", "--lang", "en", "--out", out, "--steps", 1)
+    source = saved(trained, "finetune")
+    flags = [*pretrain_flags(inputs, out), "--init-from", source.path, "--lm", out / "lm"]
+    model, [took, new, _] = start(pretrain, *flags)
+    assert new == {"psi_enc", "psi_dec"} and took == parts_equal_to(model, source.tensors)
+
+
+@pytest.mark.parametrize("is_their_lm", [True, False])
+def test_the_authors_frozen_layers_go_over_no_other_model(inputs, network, out, start, is_their_lm):
+    theirs, _ = network(description_width=768)
+    state = {}
+    for name, tensor in theirs.state_dict().items():
+        for their_prefix, our_prefix in authors.PREFIXES.items():
+            if name.startswith(our_prefix):
+                state[their_prefix + name.removeprefix(our_prefix)] = tensor
+    torch.save({"model": state}, out / "best_checkpoint.pth")
+    call(standin, "--data", inputs / "data", "--lang", "en", "--out", out, "--steps", 1)
+
+    lm = (inputs if is_their_lm else out) / "lm"
+    flags = [*pretrain_flags(inputs, out), "--init-from", out / "best_checkpoint.pth", "--lm", lm]
+    model, [took, new, unused] = start(finetune, *flags)
+    assert new == ({"log_tau"} if is_their_lm else {"log_tau", "psi_enc", "psi_dec"})
+    assert took == parts_equal_to(model, theirs.state_dict()) - {"log_tau"} and not unused
+    own = weights.hub_tensors(network(lm=str(lm))[0])
+    assert all(torch.equal(x, own[name]) for name, x in weights.hub_tensors(model).items())
+
+    if is_their_lm:  # nothing is known of the clips that their weights have seen
+        call(finetune, *flags, "--max-new-tokens", 4)
+        call(evaluate, "--out", out, "--max-new-tokens", 4)
+        assert json.loads((out / "eval/test.json").read_text())["seen"] is None
+
+
+def test_features_of_another_encoder_are_other_features(inputs, trained, out, start):
+    other = out / "other"
+    call(describe, *describe_flags(inputs, other), "--texts-from", out, "--pooling", "mean")
+    flags = [*pretrain_flags(inputs, other), "--init-from", trained / "finetune/best.safetensors"]
+    _, [_, new, _] = start(pretrain, *flags)
+    assert new == {"psi_dm", "psi_ma"}
+
+    # A network without a mapper reads them, and they have the same width.
+    call(pretrain, *pretrain_flags(inputs, out), *SMALL)
+    cause = "trained on features of bert, cls, and these are of bert, mean"
+    assert cause in refusal(finetune, *finetune_flags(out), "--descriptions-from", other)
+    call(finetune, *finetune_flags(out))
+    assert cause in refusal(evaluate, "--out", out, "--descriptions-from", other)
+
+
+def test_start_at_mean_is_only_for_a_new_mapper(inputs, trained, out, start):
+    source = saved(trained, "pretrain")
+    flags = [*pretrain_flags(inputs, out), "--init-from", source.path, "--start-at-mean"]
+    model, _ = start(pretrain, *flags)
+    assert "psi_dm" in parts_equal_to(model, source.tensors)
+    model, _ = start(pretrain, *flags, "--backbone", "resnet34")
+    assert not model.psi_dm[2].weight.any()
+
+
+def test_a_run_from_a_trial_is_marked_as_one(inputs, out, capsys):
+    call(pretrain, *pretrain_flags(inputs, out), *SMALL, "--limit", 4)
+    source = out / "trial-4/pretrain/best.safetensors"
+    call(pretrain, *pretrain_flags(inputs, out), "--init-from", source)
+    call(finetune, *finetune_flags(out))
+    call(evaluate, "--out", out, "--max-new-tokens", 4)
+    assert "Only a trial: the run started from one on 4 clips" in capsys.readouterr().out
+
+
+def test_an_inherited_setting_can_leave_no_loss(inputs, out):
+    call(pretrain, *pretrain_flags(inputs, out), "--no-descriptions")
+    flags = [*pretrain_flags(inputs, out / "new"), "--init-from", saved(out, "pretrain").path]
+    assert "without a loss" in refusal(pretrain, *flags, "--align", "none")
