@@ -158,7 +158,7 @@ def test_a_large_frame_shrinks_to_the_towers_size_unless_the_store_has_another(
     synthetic.write_table(tmp_path / "train.csv", [("2", "c")])
     assert shapes("new") + shapes("old") == ["(32, 16, 3)", "(90, 45, 3)"]
     (tmp_path / "phoenix").mkdir()
-    (tmp_path / "phoenix/PHOENIX-2014-T.dev.corpus.csv").touch()
+    (tmp_path / "phoenix/PHOENIX-2014-T.dev.corpus.csv").write_text("name|translation\n")
     args = describe.Options(data=str(tmp_path / "phoenix"), out=str(tmp_path / "other"))
     assert Task(args, typed=set()).recipe.frame_size == 0
 

@@ -27,10 +27,11 @@ class InChunks(nn.Module):
         super().__init__()
         self.network = nn.utils.convert_conv2d_weight_memory_format(network, LAYOUT)
 
-        # planning.py sets these three. plan(N) says what each chunk of a step of N frames keeps.
+        # planning.py sets these four. plan(N) says what each chunk of a step of N frames keeps.
         self.plan: Callable[[int], list[Keeps]] = lambda N: ["all"]
         self.max_eval_frames = math.inf
         self.max_heap_bytes = math.inf
+        self.language_bytes = 0.0  # that the language model takes after the last chunk
 
         self.register_state_dict_post_hook(hide_wrapper)
         self.register_load_state_dict_pre_hook(show_wrapper)
@@ -70,6 +71,7 @@ class InChunks(nn.Module):
             if output.requires_grad:
                 output.register_hook(self.limit_heap)  # called as its backward pass starts
             outputs.append(output)
+        self.limit_heap(room=self.language_bytes)
 
         V = outputs[0].new_empty(len(pixels), *outputs[0].shape[1:])
         for i, output in enumerate(outputs):
@@ -95,9 +97,9 @@ class InChunks(nn.Module):
         copies = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
         return torch.func.functional_call(self.network, copies, pixels)
 
-    def limit_heap(self, gradient: Tensor | None = None) -> None:
+    def limit_heap(self, gradient: Tensor | None = None, room: float = 0) -> None:
         if self.max_heap_bytes < math.inf:
-            allocator.give_back_above(self.max_heap_bytes)
+            allocator.give_back_above(self.max_heap_bytes - room)
 
 
 def is_costly_convolution(context: object, operator: object, *args: Any, **options: Any) -> bool:

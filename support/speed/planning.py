@@ -100,12 +100,8 @@ def in_chunks(
 
     usable = USABLE * min(ranks.from_each(memory.device_bytes()))
     clips = args.batch_size / ranks.SIZE
-    free = (
-        usable
-        - weight_bytes(model, also_on_device)
-        - clips * language_bytes(model, args, longest, token)
-    )
-
+    language = clips * language_bytes(model, args, longest, token)
+    free = usable - weight_bytes(model, also_on_device) - language
     if dtype != torch.float32:
         free -= autocast_bytes(model, args)
 
@@ -118,6 +114,7 @@ def in_chunks(
     if device.type == "cpu":
         free -= PROCESS_BYTES + GAP_CHUNKS * chunk * frame.total
         chunked.max_heap_bytes = HEAP_LIMIT * usable
+        chunked.language_bytes = language
     if args.chunk_frames:  # the flag asks for the least memory
         # With no room for more, the planner lets only the last chunk keep its activations.
         free = 0
