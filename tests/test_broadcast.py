@@ -1,5 +1,7 @@
 """Video from phones, browsers, television and archives."""
 
+from fractions import Fraction
+
 import av
 import numpy as np
 import pytest
@@ -106,6 +108,25 @@ def test_a_browsers_recording_may_stop_anywhere(tmp_path):
     for end in (last.pos - 2, last.pos + 1, last.pos + last.size // 2):
         path.write_bytes(whole[:end])
         assert len(pixels_of(path)) == 19
+
+
+def test_a_broadcast_that_switches_to_wider_pixels(tmp_path):
+    def prepare(stream):
+        stream.cctx.sample_aspect_ratio = Fraction(3, 2)
+
+    narrow = record(tmp_path / "narrow.ts", range(50), g="10", bf="0")
+    wide = record(tmp_path / "wide.ts", range(50, 100), prepare=prepare, g="10", bf="0")
+    with av.open(tmp_path / "a.ts", "w") as both:
+        for path in (narrow, wide):
+            with av.open(path) as part:
+                if not both.streams:
+                    both.add_stream_from_template(part.streams.video[0])
+                for packet in (packet for packet in part.demux() if packet.size):
+                    packet.stream = both.streams[0]
+                    both.mux(packet)
+
+    for span, width in (((0.4, 1), 64), ((3, 3.5), 96)):
+        assert pixels_of(tmp_path / "a.ts", span=span).shape[2] == width
 
 
 def bar(x):

@@ -392,7 +392,7 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
 
 
 @pytest.mark.parametrize(
-    "column", ["clip_start", "verse_start", "startFrame", "Start(s)", "offset", "from", "t_end"]
+    "column", ["clip_start", "verse_start", "Start(s)", "offset", "from", "t_end", "xmin", "von"]
 )
 def test_a_column_of_times_is_never_passed_over(tmp_path, capsys, column):
     clip(tmp_path / "a.mp4", 50)
@@ -410,7 +410,7 @@ def test_columns_that_only_sound_like_times(tmp_path, capsys):
 
 def test_one_whole_video_cannot_have_two_sentences(tmp_path):
     clip(tmp_path / "a.mp4", 50)
-    put(tmp_path / "test.csv", "video,anfang,schluss,text\na.mp4,0,1,rain\n./a.mp4,1,2,snow\n")
+    put(tmp_path / "test.csv", "video,anfang,text,schluss\na.mp4,0,rain,1\n./a.mp4,1,snow,2\n")
     message = refusal(check, "--data", tmp_path, "--list")
     assert "row 2 and test.csv row 3 give the whole of ./a.mp4 two sentences" in message
     call(check, "--data", tmp_path, "--columns", "start=anfang,end=schluss")
@@ -468,3 +468,29 @@ def test_a_folder_is_listed_and_read_once_for_all_its_ranges(tmp_path, monkeypat
     frames = [frame for part in parts for frame in read_frames(part)]
     assert listings.count(tmp_path / "long") == 2  # for the frames, and for their checksum
     assert np.array_equal(frames, list(read_frames(*open_clips([tmp_path / "long"]))))
+
+
+@pytest.mark.parametrize("column", ["startFrame", "start_ms", "Start (ms)"])
+def test_frame_numbers_and_milliseconds_are_not_taken_for_seconds(tmp_path, column):
+    clip(tmp_path / "a.mp4", 60)
+    put(tmp_path / "test.csv", f"video,{column},to,text\na.mp4,1,2,rain\n")
+    assert "has a column start" in refusal(check, "--data", tmp_path)
+    flags = ["--data", tmp_path, "--columns", f"start={column},end=to"]
+    assert "times must be seconds" in refusal(check, *flags)
+
+
+def test_other_numbers_are_no_times(tmp_path, capsys):
+    clip(tmp_path / "a.mp4", 5), clip(tmp_path / "b.mp4", 6)
+    table = "id,frames,width,height,video,text\n1,5,210,260,a,rain\n2,6,210,260,b,snow\n"
+    put(tmp_path / "test.csv", table)
+    assert len(listing(capsys, "--data", tmp_path)) == 2
+    put(tmp_path / "test.csv", "video,when,text\na,00:10-00:12,rain\n")
+    assert "has a column when" in refusal(check, "--data", tmp_path)
+
+
+def test_each_frame_in_two_formats(tmp_path):
+    for kind in ("png", "jpg"):
+        synthetic.write_clip(tmp_path / kind, 2, 16, 16, kind, 0)
+    shutil.copytree(tmp_path / "jpg", tmp_path / "png", dirs_exist_ok=True)
+    with pytest.raises(UserError, match="same frame in two formats"):
+        open_clips([tmp_path / "png"])

@@ -172,7 +172,7 @@ def test_a_range_is_the_same_slice_in_every_container(recordings, first, count):
 @pytest.mark.parametrize("span", [(8, 9), (7, 8.2), (500, 501), (3, 2), (2, 2)])
 def test_a_range_outside_the_video_is_refused(recordings, span):
     for path in recordings:
-        with pytest.raises(UserError, match="is not within"):
+        with pytest.raises(UserError, match="is not within|is not after its start"):
             open_clips([path], span=span, fps=25)
 
 

@@ -126,7 +126,7 @@ def test_features_of_another_encoder_are_other_features(inputs, trained, out, st
 
     # A network without a mapper reads them, and they have the same width.
     call(pretrain, *pretrain_flags(inputs, out), *SMALL)
-    cause = "trained on features of bert, cls, and these are of bert, mean"
+    cause = f"features of {inputs / 'bert'}, cls, and these are of {inputs / 'bert'}, mean"
     assert cause in refusal(finetune, *finetune_flags(out), "--descriptions-from", other)
     call(finetune, *finetune_flags(out))
     assert cause in refusal(evaluate, "--out", out, "--descriptions-from", other)

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import pickle
@@ -197,6 +198,16 @@ REF = [
         ("a{n}.mp4,{text}", "an id"),
         ("de_DE {text}", "markup"),
         ("{text} (utt-{n})", "an id"),
+        ("clip_{n}|{text}|-1.2", "a further column"),
+        ("{n} ||| {text} ||| -1.2", "a further column"),
+        ("{text} -0.5{n}", "a further column"),
+        ("{text},", "a further column"),
+        ("▁{text}", "pieces of words"),
+        ("{text} to@@ day", "pieces of words"),
+        ("{text} to ##day", "pieces of words"),
+        ("b'{text}'", "JSON"),
+        ("- {text}", "markup"),
+        ("{n}、{text}", "an id"),
         ("H-{n}\t-0.31\t{text}", "a further column"),
     ],
 )
@@ -252,7 +263,7 @@ def test_a_handful_of_sentences_gives_no_small_p(n):
 @pytest.mark.parametrize("table", ["id\tprediction\na\train\n", "text\nrain\n"])
 def test_an_unknown_header_is_no_sentence(tmp_path, table):
     (tmp_path / "a.tsv").write_text(table)
-    assert "needs the columns" in refusal(
+    assert "starts with a header" in refusal(
         evaluate, "--hyp", tmp_path / "a.tsv", "--ref", tmp_path / "a.tsv"
     )
 
@@ -321,3 +332,64 @@ def test_a_column_of_references_is_not_scored_against_itself(tmp_path):
     for ref in ("a.csv", "b.csv"):
         files = ["--hyp", tmp_path / "a.csv", "--ref", tmp_path / ref]
         assert "--hyp-column" in refusal(evaluate, *files, "--columns", "video=name,text=reference")
+
+
+def write_rows(path, *rows):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return path
+
+
+@pytest.mark.parametrize("their_names", ["id", "video"])
+def test_two_tables_are_never_paired_by_order_unasked(tmp_path, capsys, their_names):
+    shuffled = reversed(list(zip("abc", HYP, strict=True)))
+    hyp = write_rows(tmp_path / "hyp.csv", ("id", "prediction"), *shuffled)
+    ref = write_rows(tmp_path / "ref.csv", (their_names, "text"), *zip("abc", REF, strict=True))
+    files = ["--hyp", hyp, "--hyp-column", "prediction", "--ref", ref, "--json"]
+    files += ["--ref-column", "text"] * (their_names == "id")
+
+    assert "hyp.csv has no known column of clip names" in refusal(evaluate, *files)
+    for columns, order in {"video=id": HYP, "name=id": HYP, "video=": HYP[::-1]}.items():
+        assert score(order, REF).items() <= scored(capsys, *files, "--columns", columns).items()
+
+
+def test_two_systems_are_paired_by_name_though_the_references_have_none(flags, capsys, tmp_path):
+    lines = [f"clip_{n}\t{text}\n" for n, text in enumerate(HYP)]
+    (tmp_path / "other").write_text("".join(reversed(lines)))
+    found = scored(capsys, *flags("".join(lines), "\n".join(REF)), "--compare", tmp_path / "other")
+    assert found["comparison"]["bleu1"]["difference"] == 0
+
+
+@pytest.mark.parametrize(
+    "hyp, ref, cause",
+    [
+        ("1\train\n0\tsnow\n", "snow\nrain\n", "numbered out of order"),
+        ("a\train\nb\tsnow\na\train\n", "rain\nsnow\nrain\n", "a is listed 2 times"),
+        ("id\tprediction\na\train\n", "id\treference\na\train\n", "starts with a header"),
+        ("prediction\nrain\n", "reference\nrain\n", "with --ref-column"),
+        ('a\t"""Stop,"" he said"\nb\train\n', "stop\nrain\n", "a table's quotes"),
+    ],
+)
+def test_lines_that_would_be_miscounted(flags, hyp, ref, cause):
+    assert cause in refusal(evaluate, *flags(hyp, ref))
+
+
+def test_a_tables_quotes_are_never_words(tmp_path, capsys):
+    texts = ["well, it rains", *REF]
+    ref = tmp_path / "ref.txt"
+    ref.write_text("\n".join(texts))
+    hyp = write_rows(tmp_path / "hyp.csv", *zip(texts))
+    assert "give it a header" in refusal(evaluate, "--hyp", hyp, "--ref", ref)
+
+    write_rows(hyp, ["0"], *zip(texts))  # as pandas writes a column without a name
+    assert "--hyp-column" in refusal(evaluate, "--hyp", hyp, "--ref", ref)
+    found = scored(capsys, "--hyp", hyp, "--hyp-column", 0, "--ref", ref, "--json")
+    assert found["bleu4"] == pytest.approx(100)
+
+
+def test_split_picks_the_rows_of_both_sides(tmp_path, capsys):
+    rows = zip(HYP, REF, ["test", "val", "test"], strict=True)
+    table = write_rows(tmp_path / "all.csv", ("ours", "theirs", "split"), *rows)
+    files = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "theirs"]
+    found = scored(capsys, *files, "--split", "test", "--json")
+    assert score(HYP[::2], REF[::2]).items() <= found.items()

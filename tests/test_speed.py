@@ -162,9 +162,10 @@ def test_nothing_is_computed_twice_where_the_papers_batch_fits(
 def test_the_heap_is_looked_at_around_every_chunk(monkeypatch):
     limits, psi_vis = [], chunked(VisualEncoder(Config(imagenet=False)), ["none", "all"])
     psi_vis.backbone.max_heap_bytes = 5e9
+    psi_vis.backbone.language_bytes = 2e9
     monkeypatch.setattr(allocator, "give_back_above", limits.append)
     psi_vis(frames(4)).sum().backward()
-    assert limits == [5e9] * 4
+    assert limits == [5e9, 5e9, 3e9, 5e9, 5e9]  # the third is before the language model
 
 
 def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):

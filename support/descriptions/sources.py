@@ -30,7 +30,7 @@ def encoder_of(descriptions: Descriptions) -> str:
     """ψ_de and its pooling, which decide what the features mean. The authors' are the paper's."""
     if isinstance(descriptions, AuthorsDescriptions):
         return AUTHORS_ENCODER
-    name = Path(descriptions.settings["encoder"]).name  # the same for a folder that has moved
+    name = descriptions.settings["encoder"].removeprefix("google-bert/")  # the hub takes both
     return f"{name}, {descriptions.settings['pooling']}"
 
 

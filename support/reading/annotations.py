@@ -13,7 +13,7 @@ from support.console import say
 from support.errors import UserError, first_line
 from support.files import MAX_TEXT_BYTES
 from support.options import DataOptions
-from support.reading.tables import Columns, Wanted, column_name, read_table
+from support.reading.tables import Columns, Wanted, column_name, read_table, seconds_in
 from support.reading.video import Span
 
 OPTIONAL_ROLES = frozenset({"name", "start", "end", "split", "whole"})
@@ -74,11 +74,7 @@ class Row:
         if not TIME.fullmatch(time):
             cause = f"the {role} {cell!r} is neither seconds nor hh:mm:ss.fff"
             raise UserError(f"{self.where}: {cause}.")
-
-        seconds = 0.0
-        for part in time.split(":"):
-            seconds = 60 * seconds + float(part)
-        return round(seconds, 6)
+        return round(seconds_in(time), 6)
 
     @property
     def clip_name(self) -> str:

@@ -108,7 +108,7 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
 
     times = within_span(all_times, entry.span, fps, path) if entry.span else all_times
     if len(times) == 0:
-        raise UserError(f"{path} is empty.")
+        raise UserError(f"{path} is empty of frames.")
     if len(times) < entry.listed_frames:
         raise UserError(f"{path} has {len(times)} of its {entry.listed_frames} frames.")
 
@@ -150,12 +150,14 @@ def measure_rate(times: np.ndarray) -> float | None:
 
 def within_span(times: np.ndarray, span: Span, fps: float | None, path: Path) -> np.ndarray:
     """The times of the frames that are on screen during the span."""
+    if span.end <= span.start:
+        raise UserError(f"its end, {span.end:g} s, is not after its start, {span.start:g} s.")
     gap = 1 / (fps or USUAL_FPS)
     first, last = np.searchsorted(times, [span.start - ROUNDING, span.end - ROUNDING])
 
     # At a varying rate, the span may start in a pause, with an earlier frame still on screen.
     starts_in_pause = 0 < first < len(times) and span.start + 1.5 * gap < times[first]
-    if starts_in_pause and span.start < span.end:
+    if starts_in_pause:
         first -= 1
     within = times[first:last]
 

@@ -36,7 +36,12 @@ def frame_names(folder: Path) -> list[str]:
     if len(series) > 1:
         examples = ", ".join(sorted(series)[:2]).replace("/", "N")
         raise UserError(f"{folder} holds more than one series of frames ({examples}); keep one.")
-    return [name for name, pattern in zip(names, patterns, strict=True) if "/" in pattern]
+    frames = [name for name, pattern in zip(names, patterns, strict=True) if "/" in pattern]
+
+    has_several_suffixes = len(set(patterns)) > 1
+    if has_several_suffixes and len({name.rpartition(".")[0] for name in frames}) < len(frames):
+        raise UserError(f"{folder} holds the same frame in two formats; keep one.")
+    return frames
 
 
 def in_order(names: list[str], number: re.Pattern[str]) -> list[str]:

@@ -14,6 +14,14 @@ SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 MAX_HEADER_LENGTH = 100_000
 TIME_WORD = re.compile("start|begin|onset|offset|(?<![a-z])(end|stop|from)")  # in a column's name
+OTHER_UNIT = re.compile(
+    "frame|milli|(?<![a-z])ms"
+)  # than seconds, in the name of a column of times
+COUNTER = re.compile(
+    r"(\w*_)?(id|index|idx|number|no|n|#)?"
+)  # the name of a column that is no time
+NUMBER = re.compile(r"[0-9:]*[.,]?[0-9]+")
+RANGE = re.compile(r"[0-9]+:[0-9:.,]+ *(-+>?|–) *[0-9]+:[0-9:.,]+")  # 00:10-00:12
 # What people have in the place of a table, and how each shows in a file's first lines.
 OTHER_FORMATS = {
     "subtitles (SRT or WebVTT)": re.compile(r"^[\d:.,]+ *--> *\d", re.MULTILINE),
@@ -145,6 +153,10 @@ def check_header(path: Path, header: TableHeader) -> None:
     for name in header.columns.values():
         if header.names.count(name) > 1:
             raise UserError(f"{path} has two columns called {name}; rename one.")
+    for role in header.positions.keys() & {"start", "end"}:
+        if OTHER_UNIT.search(header.columns[role]):
+            cause = f"times must be seconds, and the column {header.columns[role]} of {path} is not"
+            raise UserError(f"{cause}; convert it, and rename it.")
 
 
 def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader) -> None:
@@ -152,16 +164,39 @@ def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader)
     times = {"start", "end"}
     are_read = times <= header.positions.keys()
     are_turned_off = not times <= header.columns.keys()
-    suspects = [i for i, name in enumerate(header.names) if TIME_WORD.search(name)]
-    if are_read or are_turned_off or not suspects:
+    if are_read or are_turned_off:
         return
 
-    others = {i for role, i in header.positions.items() if role not in times}
-    for _, cells in split_rows(path, lines, header):
-        for i in suspects:
-            if i not in others and i < len(cells) and re.match(r"\.?\d", cells[i]):
-                advice = "give --columns start=A,end=B, or start=,end= for no times"
-                raise UserError(f"{path} has a column {header.names[i]}; {advice}.")
+    read = {i for role, i in header.positions.items() if role not in times}
+    rows = [cells for _, cells in split_rows(path, lines, header) if len(cells) >= header.width]
+    rows = [cells for cells in rows if any(cells)]
+    unread = {i: [cells[i] for cells in rows] for i in range(header.width) if i not in read}
+
+    for i, cells in unread.items():
+        name = header.names[i]
+        is_named_so = TIME_WORD.search(name) and any(re.match(r"\.?\d", cell) for cell in cells)
+        has_ranges = any(RANGE.fullmatch(cell) for cell in cells)
+        is_pair = not COUNTER.fullmatch(name) and are_starts_and_ends(cells, unread.get(i + 1, []))
+        if is_named_so or has_ranges or is_pair:
+            advice = "give --columns start=A,end=B, or start=,end= for no times"
+            raise UserError(f"{path} has a column {name}; {advice}.")
+
+
+def are_starts_and_ends(left: list[str], right: list[str]) -> bool:
+    """The sign of times under any names: in each row, a number and beside it a larger one."""
+    if not left or not right or not all(NUMBER.fullmatch(cell) for cell in left + right):
+        return False
+    if len(right) > 1 and len(set(right)) == 1:  # such as the height, or the frame rate
+        return False
+    return all(seconds_in(a) < seconds_in(b) for a, b in zip(left, right, strict=True))
+
+
+def seconds_in(time: str) -> float:
+    """Of seconds or of hh:mm:ss.fff, with a point or a comma."""
+    seconds = 0.0
+    for part in time.replace(",", ".").split(":"):
+        seconds = 60 * seconds + float(part or 0)
+    return seconds
 
 
 def split_rows(

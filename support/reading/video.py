@@ -143,7 +143,10 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
                 raise cannot_be_cut(path)
             previous_time = time
 
+            # In MPEG's streams only the codec tells, as television switches between 4:3 and 16:9.
             pixel_aspect = video.stream.sample_aspect_ratio
+            if video.container.format.name in ("mpeg", "mpegts"):
+                pixel_aspect = video.stream.cctx.sample_aspect_ratio
             yield Frame(time, frame, pixel_aspect)
 
 
@@ -208,7 +211,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
         seems_empty = not packets and span is None
         is_short = span is None and stops_before_its_length(video, reached)
         if is_short or is_truncated(video, path, str(warnings), seems_empty):
-            raise UserError(f"{path} is truncated; copy or download it again.")
+            raise UserError(f"{path} is truncated or damaged; copy or download it again.")
     return packets
 
 

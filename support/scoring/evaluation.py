@@ -17,8 +17,8 @@ from support.runs.seen import Seen
 from support.runs.settings import settle_evaluation
 from support.scoring import report
 from support.scoring.archive import keep_earlier_result
+from support.scoring.pairing import Sentences
 from support.scoring.results import Provenance, Result
-from support.scoring.sentences import Sentences
 from support.scoring.text import Convention
 from support.splits import SPLITS
 

@@ -18,11 +18,16 @@ PATTERNS = {
         r"<(?!unk>)/?\w+>",  # </s>
         r"\[[A-Z]+\]",  # [SEP]
         r"\b[a-z]{2}_[A-Z]{2}\b",  # de_DE
+        r"^[-*•] ",  # an item of a list
+    ],
+    "pieces of words": [
+        r"▁\S*",  # ▁Hel lo
+        r"\S*@@ | ##\w+",  # Hel@@ lo, or Hel ##lo
     ],
     "JSON": [
         r"""^[\[{](\s*["'{\[].*)?$""",  # {"id": 1, ...
         r"^[\]}],?$",  # },
-        r'^".*",?$',  # "a whole line in quotes",
+        r"""^b?["'].*["'],?$""",  # "a whole line in quotes",
         r'^"[^"]*":',  # "key": ...
     ],
     "a label": [
@@ -32,15 +37,16 @@ PATTERNS = {
     ],
     "an id": [
         rf"\S*{SUFFIX}",  # a.mp4
-        r"^\S*(_|\d[.):,;](?!\d)|\w-\w*\d|-->)\S*",  # a_1, or 1., or utt-1
+        r"^\S*(_|\d[.):,;、](?!\d)|\w-\w*\d|-->)\S*",  # a_1, or 1., or utt-1
         r"\(\S*\d\S*\)$",  # (a1), at the end
         r"^(0\d|#\d|\d{4})\S*",  # 01, or #1, or 1017
         r"^[A-Za-z]+\d+(?= \D*$)",  # clip1
         r"^(?a:[\w-]+),(?=[^\s\d])",  # the first cell of a CSV row
     ],
     "a further column": [
-        r"\S*\t\S*",  # anything after a tab
-        r"^-?\d+\.\d+$",  # a score on its own
+        r"\S*(\t|\|(?=.))\S*",  # anything after a tab or a bar
+        r"(^| )-?\d+\.\d+$",  # a score
+        r"\S*[,;]$",  # an empty cell
     ],
 }
 MAX_LOOKED_AT = 999  # characters of a line

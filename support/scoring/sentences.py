@@ -1,80 +1,83 @@
-"""Files of sentences to score, and how those of two files are paired.
+"""Files of sentences to score.
 
 A file is a table, or has a sentence a line, perhaps after its clip's name and a tab or a bar.
 """
 
 import io
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from support.errors import UserError
 from support.files import read_text
-from support.options import DataOptions, EvaluationOptions
+from support.options import EvaluationOptions
 from support.reading import annotations, tables
-from support.scoring.not_words import LABEL, SUFFIX, check_only_words
-from support.scoring.text import UNSPACED
-from support.splits import split_named, without_split
+from support.scoring.not_words import LABEL, check_only_words
+from support.scoring.pairing import Sentences, check_no_clip_is_repeated, paired
+from support.splits import split_named
 
 GZIP_SIGNATURE = b"\x1f\x8b"
-LIKE_A_HEADER = re.compile(rf"((\w+_)?{LABEL}\W+)+")  # such as "clip_id,prediction"
+TABLE_SUFFIXES = (".csv", ".tsv")
+LIKE_A_HEADER = re.compile(rf"((\w+_)?{LABEL}\W+)+|,?0\n")  # "clip_id,prediction", or pandas' "0"
 SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
-
-
-@dataclass(frozen=True)
-class Sentences:
-    texts: list[str]
-    names: list[str] | None  # of the clips, if the file has them
-    source: str  # for messages
-    blank_lines: frozenset[int] = frozenset()  # those that were taken out of a file of references
-    names_are_guessed: bool = False  # they are whatever stands before a tab, under no header
-    column: str | None = None  # that of the sentences, if the file is a table
-    has_other_columns: bool = False  # which were not read
 
 
 def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     """The hypotheses of --hyp, in the order of the references, and the references of --ref."""
-    found = read_sentences(Path(str(args.ref)), args, args.ref_column, args.split_name)
-    references = as_references(found)
-    hypotheses = read_hypotheses(Path(str(args.hyp)), args.hyp_column, "hyp", references, args)
-    return hypotheses, references
+    references = as_references(read_sentences("ref", args))
+    hypotheses = read_sentences("hyp", args)
+    texts = paired(hypotheses, references)
+    check_they_are_not_the_references("hyp", hypotheses, texts, references, args)
+
+    if hypotheses.names and not references.names:  # --compare can then be paired by them
+        references = replace(references, names=hypotheses.names)
+    check_no_clip_is_repeated(references)
+    return texts, references
 
 
 def read_other_system(references: Sentences, args: EvaluationOptions) -> list[str] | None:
     """The hypotheses of --compare, if that is given."""
     if not args.compare:
         return None
-    return read_hypotheses(Path(args.compare), args.compare_column, "compare", references, args)
-
-
-def read_hypotheses(
-    path: Path, column: str | None, flag: str, references: Sentences, args: EvaluationOptions
-) -> list[str]:
-    hypotheses = read_sentences(path, args, column)
+    hypotheses = read_sentences("compare", args)
     texts = paired(hypotheses, references)
-
-    # A table of results often has the references too, and those would score 100.
-    is_same_file = bool(args.ref) and path.samefile(str(args.ref))
-    is_same_column = is_same_file and hypotheses.column and hypotheses.column == references.column
-    seems_a_copy = column is None and hypotheses.has_other_columns and texts == references.texts
-    if is_same_column or seems_a_copy:
-        cause = f"the column {hypotheses.column} of {path} holds the references themselves"
-        raise UserError(f"{cause}; name that of the translations with --{flag}-column.")
+    check_they_are_not_the_references("compare", hypotheses, texts, references, args)
     return texts
 
 
-def read_sentences(
-    path: Path, args: DataOptions, column: str | None, split: str | None = None
-) -> Sentences:
-    """`column` is that of a table's sentences. `split` picks the rows of one that has several."""
+def check_they_are_not_the_references(
+    flag: str, found: Sentences, texts: list[str], references: Sentences, args: EvaluationOptions
+) -> None:
+    """A table of results often has the references too, and those would score 100."""
+    is_same_file = bool(args.ref) and Path(found.source).samefile(str(args.ref))
+    is_same_column = is_same_file and found.column and found.column == references.column
+    is_unasked = found.has_other_columns and not getattr(args, f"{flag}_column")
+    if is_same_column or (is_unasked and texts == references.texts):
+        cause = f"the column {found.column} of {found.source} holds the references themselves"
+        raise UserError(f"{cause}; name that of the translations with --{flag}-column.")
+
+
+def read_sentences(flag: str, args: EvaluationOptions) -> Sentences:
+    """Those in the file of --hyp, --ref or --compare."""
+    path = Path(getattr(args, flag))
+    column = getattr(args, f"{flag}_column")
     if is_label_file(path):
         return from_rows(annotations.read_labels(path), path)
 
     lines = io.StringIO(read_text(path)).readlines()
     tables.refuse_other_formats(path, lines, "leave only the sentences, one on each line")
-    if column or is_table(path, lines, args):
-        return read_column(path, lines, args, column, split)
+    wanted = wanted_columns(column, args)
+    if column or is_table(path, lines, wanted, args):
+        return read_column(path, lines, wanted, args)
 
+    first_line = lines[0][:99] if lines else ""
+    if LIKE_A_HEADER.fullmatch(first_line):
+        cause = f"{path} starts with a header, {first_line.strip()!r}"
+        raise UserError(f"{cause}; name the column of its sentences with --{flag}-column.")
+    return read_lines(path, lines)
+
+
+def read_lines(path: Path, lines: list[str]) -> Sentences:
     names = None
     filled = [line for line in lines if line.strip()]
     if has_names(filled):
@@ -84,6 +87,13 @@ def read_sentences(
 
     texts = [line.strip() for line in lines]
     check_only_words(texts, path)
+
+    # A program that writes tables puts quotes around only some cells, and doubles those within.
+    for text in texts:
+        is_quoted = text.startswith('"') and text.endswith('"')
+        if is_quoted and (path.suffix.lower() in TABLE_SUFFIXES or '""' in text):
+            advice = "give it a header, or write the sentences as plain text"
+            raise UserError(f"{path} has a table's quotes around {text[:60]}; {advice}.")
     return Sentences(texts, names, str(path), names_are_guessed=names is not None)
 
 
@@ -95,40 +105,55 @@ def is_label_file(path: Path) -> bool:
         return file.read(2) == GZIP_SIGNATURE
 
 
-def read_column(
-    path: Path, lines: list[str], args: DataOptions, column: str | None, split: str | None
-) -> Sentences:
+def wanted_columns(column: str | None, args: EvaluationOptions) -> tables.Wanted:
+    """`column` is that of the sentences, if a flag names it."""
     wanted = annotations.wanted_columns(args)
-    if column:  # which is enough to find the header, so the clips need no names
-        choices = [choice | {"text": tables.column_name(column)} for choice in wanted.choices]
-        nameless = [{"text": tables.column_name(column), "split": "split"}]
-        wanted = tables.Wanted(choices + nameless, wanted.optional)
+    given = annotations.parse_columns(args.columns or "")
+    choices = list(wanted.choices)
+    if "name" in given:  # there is no video to open, so that is enough
+        choices += [
+            {role: choice[role] for role in choice if role != "video"} for choice in choices
+        ]
+    if given.keys() == {"video"} or given.keys() == {"name"}:  # it may be for the other file only
+        choices += annotations.KNOWN_COLUMNS
 
-    rows = [row for row in annotations.read_rows(path, wanted) if is_in_split(row, split)]
+    if column:  # that is enough to find the header by, so the clips need no names
+        choices.append({"split": "split"})
+        choices = [choice | {"text": tables.column_name(column)} for choice in choices]
+    return tables.Wanted(choices, wanted.optional)
+
+
+def is_table(path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions) -> bool:
+    header = tables.find_header(lines, wanted)
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        # A sentence may list "video, text". It has a space after the comma, and a header has not.
+        return header is not None and not re.search("[,;] ", lines[header.line])
+
+    columns_are_given = args.columns is not None and "columns" not in args.inherited
+    return header is not None or columns_are_given
+
+
+def read_column(
+    path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions
+) -> Sentences:
+    rows = annotations.read_rows(path, wanted)
+    rows = [row for row in rows if is_in_split(row, args.split_name)]
+
     header = tables.find_header(lines, wanted)
     assert header is not None  # or the rows would have been refused
+    has_other_columns = header.width > len(set(header.positions.values()))
+    is_by_order = annotations.parse_columns(args.columns or "").get("video") == ""
     return replace(
         from_rows(rows, path),
         column=header.columns["text"],
-        has_other_columns=header.width > len(set(header.positions.values())),
+        has_other_columns=has_other_columns,
+        may_have_names=has_other_columns and not is_by_order,
     )
 
 
 def from_rows(rows: list[annotations.Row], path: Path) -> Sentences:
     names = [row.clip_name for row in rows]
     return Sentences([row.text for row in rows], names if any(names) else None, str(path))
-
-
-def is_table(path: Path, lines: list[str], args: DataOptions) -> bool:
-    header = tables.find_header(lines, annotations.wanted_columns(args))
-    if path.suffix.lower() not in (".csv", ".tsv"):
-        # A sentence may list "video, text". It has a space after the comma, and a header has not.
-        return header is not None and not re.search("[,;] ", lines[header.line])
-
-    # A header with unknown columns is no sentence either. Reading it as a table will refuse it.
-    columns_are_given = args.columns is not None and "columns" not in args.inherited
-    first_line = lines[0][:99] if lines else ""
-    return header is not None or columns_are_given or bool(LIKE_A_HEADER.fullmatch(first_line))
 
 
 def is_in_split(row: annotations.Row, split: str | None) -> bool:
@@ -168,68 +193,3 @@ def as_references(sentences: Sentences) -> Sentences:
     if not texts:
         raise UserError(f"{sentences.source} holds no sentences.")
     return replace(sentences, texts=texts, blank_lines=blank_lines)
-
-
-def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
-    """A hypothesis for each reference: by name where both have names, and otherwise by line."""
-    texts = hypotheses.texts
-    if not hypotheses.names:
-        texts = without_blank_lines(hypotheses, references)
-    if len(texts) != len(references.texts):
-        ours = f"{hypotheses.source} has {len(texts)} sentences"
-        raise UserError(f"{ours}, and {references.source} has {len(references.texts)}.")
-
-    if not hypotheses.names or not references.names:
-        check_names_are_no_sentences(hypotheses)
-        check_names_are_no_sentences(references)
-        return texts
-    if hypotheses.names == references.names:
-        return texts
-
-    for simplify in (without_split, bare_name):
-        found = [simplify(name) for name in hypotheses.names]
-        wanted = [simplify(name) for name in references.names]
-        by_name = dict(zip(found, texts, strict=True))
-        if sorted(by_name) == sorted(wanted):
-            return [by_name[name] for name in wanted]
-
-    odd_name = min(set(found) ^ set(wanted), default="a repeated name")
-    both = f"{hypotheses.source} and {references.source}"
-    raise UserError(f"{both} do not list the same clips ({odd_name}).")
-
-
-def check_names_are_no_sentences(sentences: Sentences) -> None:
-    """With no names in the other file to confirm them, they may be sentences before glosses."""
-    if not sentences.names or not sentences.names_are_guessed:
-        return
-    if sum(is_like_a_sentence(name) for name in sentences.names) > len(sentences.names) / 2:
-        example = sentences.texts[0][:60]
-        cause = f"{sentences.source} has a second column after its sentences, such as {example!r}"
-        raise UserError(f"{cause}; remove it, or give the file a header with video and text.")
-
-
-def is_like_a_sentence(cell: str) -> bool:
-    """It has several words. A clip's name has a folder, a suffix or an underscore, or few words."""
-    if re.search(rf"[/\\_]|{SUFFIX}", cell):
-        return False
-    words = [word for word in cell.split() if not word.isdecimal()]
-    return len(words) >= 2 or len(UNSPACED.findall(cell)) >= 4
-
-
-def without_blank_lines(hypotheses: Sentences, references: Sentences) -> list[str]:
-    """An empty line is an empty translation, unless the references have none there."""
-    reference_lines = len(references.texts) + len(references.blank_lines)
-    texts = []
-    for i, text in enumerate(hypotheses.texts):
-        if i in references.blank_lines:
-            if text:
-                cause = f"line {i + 1} of {references.source} is empty"
-                raise UserError(f"{cause}, and that of {hypotheses.source} is not.")
-        elif text or i < reference_lines:
-            texts.append(text)
-    return texts
-
-
-def bare_name(name: str) -> str:
-    """Without folders or a video's suffix, because a/b.mp4 may be called b."""
-    return re.sub(rf".*[/\\]|{SUFFIX}", "", name)

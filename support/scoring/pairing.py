@@ -1,0 +1,113 @@
+"""Which translation belongs with which reference: by the clips' names, or else by their order."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from support.errors import UserError
+from support.scoring.not_words import SUFFIX
+from support.scoring.text import UNSPACED
+from support.splits import without_split
+
+
+@dataclass(frozen=True)
+class Sentences:
+    texts: list[str]
+    names: list[str] | None  # of the clips, if the file has them
+    source: str  # for messages
+    blank_lines: frozenset[int] = frozenset()  # those that were taken out of a file of references
+    names_are_guessed: bool = False  # they are whatever stands before a tab, under no header
+    column: str | None = None  # that of the sentences, if the file is a table
+    has_other_columns: bool = False  # which were not read
+    may_have_names: bool = False  # in one of those
+
+
+def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
+    """A hypothesis for each reference: by name where both have names, and otherwise by line."""
+    texts = hypotheses.texts
+    if not hypotheses.names:
+        texts = without_blank_lines(hypotheses, references)
+    if len(texts) != len(references.texts):
+        ours = f"{hypotheses.source} has {len(texts)} sentences"
+        raise UserError(f"{ours}, and {references.source} has {len(references.texts)}.")
+
+    if not hypotheses.names or not references.names:
+        check_order_is_safe(hypotheses, references)
+        return texts
+    if hypotheses.names == references.names:
+        return texts
+
+    for simplify in (without_split, bare_name):
+        found = [simplify(name) for name in hypotheses.names]
+        wanted = [simplify(name) for name in references.names]
+        by_name = dict(zip(found, texts, strict=True))
+        if sorted(by_name) == sorted(wanted):
+            return [by_name[name] for name in wanted]
+
+    odd_name = min(set(found) ^ set(wanted), default="a repeated name")
+    both = f"{hypotheses.source} and {references.source}"
+    raise UserError(f"{both} do not list the same clips ({odd_name}).")
+
+
+def check_order_is_safe(hypotheses: Sentences, references: Sentences) -> None:
+    """Before pairing by line, refuse the signs that the lines may be in another order."""
+    sides = (hypotheses, references)
+    may_both_have_names = all(side.names or side.may_have_names for side in sides)
+    if may_both_have_names and hypotheses.source != references.source:
+        nameless = references if hypotheses.names else hypotheses
+        advice = "name it with --columns video=A, or pair the rows in order with --columns video="
+        raise UserError(f"{nameless.source} has no known column of clip names; {advice} alone.")
+
+    for side in sides:
+        check_names_are_no_sentences(side)
+        numbers = [int(name) for name in side.names or [] if re.fullmatch("[0-9]{1,9}", name)]
+        are_line_numbers = len(numbers) == len(side.texts) and max(numbers) <= len(numbers)
+        if are_line_numbers and numbers != sorted(numbers):
+            raise UserError(f"the lines of {side.source} are numbered out of order; sort them.")
+
+
+def check_no_clip_is_repeated(references: Sentences) -> None:
+    """A sampler for several GPUs repeats clips to fill its last batch. Those would count twice."""
+    if not references.names:
+        return
+    rows = Counter(zip(references.names, references.texts, strict=True))
+    for (name, _), count in rows.items():
+        if count > 1:
+            raise UserError(f"the clip {name} is listed {count} times; keep one line for each.")
+
+
+def check_names_are_no_sentences(sentences: Sentences) -> None:
+    """With no names in the other file to confirm them, they may be sentences before glosses."""
+    if not sentences.names or not sentences.names_are_guessed:
+        return
+    if sum(is_like_a_sentence(name) for name in sentences.names) > len(sentences.names) / 2:
+        example = sentences.texts[0][:60]
+        cause = f"{sentences.source} has a second column after its sentences, such as {example!r}"
+        raise UserError(f"{cause}; remove it, or give the file a header with video and text.")
+
+
+def is_like_a_sentence(cell: str) -> bool:
+    """It has several words. A clip's name has a folder, a suffix or an underscore, or few words."""
+    if re.search(rf"[/\\_]|{SUFFIX}", cell):
+        return False
+    words = [word for word in cell.split() if not word.isdecimal()]
+    return len(words) >= 2 or len(UNSPACED.findall(cell)) >= 4
+
+
+def without_blank_lines(hypotheses: Sentences, references: Sentences) -> list[str]:
+    """An empty line is an empty translation, unless the references have none there."""
+    reference_lines = len(references.texts) + len(references.blank_lines)
+    texts = []
+    for i, text in enumerate(hypotheses.texts):
+        if i in references.blank_lines:
+            if text:
+                cause = f"line {i + 1} of {references.source} is empty"
+                raise UserError(f"{cause}, and that of {hypotheses.source} is not.")
+        elif text or i < reference_lines:
+            texts.append(text)
+    return texts
+
+
+def bare_name(name: str) -> str:
+    """Without folders or a video's suffix, because a/b.mp4 may be called b."""
+    return re.sub(rf".*[/\\]|{SUFFIX}", "", name)
