@@ -50,7 +50,8 @@ def note(label, tensor):
 model.psi_dm.register_forward_hook(lambda _, __, D_hat: note("D_hat", D_hat))
 model.lm.lm_head.register_forward_hook(lambda _, __, logits: note("logits", logits))
 
-with FakeTensorMode():
+# LayerDrop, which is off, still draws a number on the CPU and reads it.
+with FakeTensorMode(), patch("torch.rand", lambda size: 1.0):
     for module in mmlp.modules():
         for key, weight in module._parameters.items():
             if weight is not None:

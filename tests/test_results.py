@@ -177,6 +177,13 @@ def test_phoenix14t_survives_the_vocabulary_of_mbart_50():
     assert check_round_trip(sentences, tokenizer, may_refuse=True) == 100
 
 
+def test_chinese_and_persian_survive_it_too():
+    tokenizer = Tokenizer("FacebookAI/xlm-roberta-base", "en")
+    chinese = ["你好，今天２０℃！", "他说：“明天下雨吗？”……"]
+    for sentences in (chinese, ["ما هر روز چای می\u200cنوشیم"]):
+        assert check_round_trip(sentences, tokenizer, may_refuse=True) == 100
+
+
 def test_contrast_changes_eq5_and_is_part_of_a_runs_identity(inputs, out):
     flags = [*pretrain_flags(inputs, out), *SMALL, "--descriptions-from", out]
     call(pretrain, *flags)
