@@ -41,6 +41,13 @@ def test_by_default_every_row_is_kept_and_the_centre_stays(height, width, aspect
     assert np.array_equal(wide[:, left : left + narrow.shape[1]], narrow)
 
 
+def test_the_padding_has_the_backgrounds_colour_though_an_elbow_touches_the_edge():
+    frame = np.full((16, 9, 3), (30, 200, 60), np.uint8)
+    frame[8:11, :4] = (220, 160, 140)
+    padded = crop_or_pad(frame, Shape(16, 29))
+    assert (padded[:, :10] == (30, 200, 60)).all() and (padded[:, 19:] == (30, 200, 60)).all()
+
+
 @pytest.mark.parametrize(
     "fit, upright, wide",
     [

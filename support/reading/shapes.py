@@ -61,9 +61,12 @@ def crop_or_pad(frame: np.ndarray, shape: Shape) -> np.ndarray:
     """uint8 (height, width, 3), with this shape and the same centre."""
     height, width = shape_of(frame)
     if shape.width > width:
+        # The usual colour of the left and right edges is that of the background.
+        background = np.median(frame[:, [0, -1]], axis=(0, 1))
+        padded = np.full((height, shape.width, 3), background.astype(np.uint8))
         left = (shape.width - width) // 2
-        right = shape.width - width - left
-        return np.pad(frame, [(0, 0), (left, right), (0, 0)], mode="edge")
+        padded[:, left : left + width] = frame
+        return padded
 
     top = (height - shape.height) // 2
     left = (width - shape.width) // 2
