@@ -41,7 +41,8 @@ def archives(tmp_path_factory):
         more = {"bf": "2"} if codec == "mpeg2video" else {}
         if codec == "libx264":
             more = {"sc_threshold": "0"}
-        paths.append(record(folder / name, range(250), codec=codec, **options | more))
+        own = {"g": "100"} if codec == "libvpx" else options | more
+        paths.append(record(folder / name, range(250), codec=codec, **own))
     return paths
 
 

@@ -5,6 +5,7 @@ python data.py --data DIR --list    print the split, name, frames and text of ea
 """
 
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from support.options import DataOptions
 from support.reading.clips import Clip, Entry, read_frames
 from support.reading.corpus import Corpus
 from support.reading.file_cache import open_cache
-from support.reading.opening import Opened, open_entries, threads
+from support.reading.opening import Opened, open_entries
 from support.reading.overlaps import listed_twice
 
 
@@ -46,13 +47,16 @@ def decode(clip: Clip) -> None:
 
 def decoding_errors(clips: dict[Entry, Clip]) -> dict[Entry, UserError]:
     errors = {}
-    with threads() as pool:
+    pool = ThreadPoolExecutor()
+    try:
         futures = {entry: pool.submit(decode, clip) for entry, clip in clips.items()}
         for entry in progress(futures, "decoding", unit="clip"):
             try:
                 futures[entry].result()
             except UserError as error:
                 errors[entry] = error
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the other clips
     return errors
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -176,16 +177,20 @@ def with_checksums(clip: Clip, paths: list[str], cache: FileCache) -> Clip:
 
     def hash_files() -> bytes:
         in_order = images.frame_files(clip.path) if clip.path.is_dir() else paths
-        digests = []
-        for path in in_order:
-            with open(path, "rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").digest())
+        # Many at once, because on a network disk the time goes in waiting for each file.
+        with ThreadPoolExecutor() as pool:
+            digests = list(pool.map(file_digest, in_order))
         return hashlib.sha256(b"".join(digests)).digest()
 
     content = cache.once(("content", clip.path), lambda: cache.get("content", paths, hash_files))
     start_milliseconds = round(1000 * clip.times[0]) if clip.span else 0
     part = repr((start_milliseconds, clip.frames)).encode()
     return replace(clip, recording=checksum(content), stamp=checksum(content + part))
+
+
+def file_digest(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def checksum(content: bytes) -> int:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,7 +25,6 @@ VIDEO_SUFFIXES = (
 # FFmpeg's names for those. It would read playlists too, which could open other files or URLs.
 CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
-LOG_LOCK = threading.Lock()  # FFmpeg has one log for all threads
 
 
 class Span(NamedTuple):
@@ -247,11 +245,10 @@ def is_truncated(video: Video, path: Path, warnings: str, seems_empty: bool) -> 
 @contextmanager
 def ffmpeg_warnings() -> Iterator[list[tuple[int, str, str]]]:
     """Collect them only for a while: PyAV's logging can deadlock other code's decoding threads."""
-    with LOG_LOCK:
-        av.logging.set_level(av.logging.WARNING)
-        av.logging.set_skip_repeated(False)
-        try:
-            with av.logging.Capture() as warnings:
-                yield warnings
-        finally:
-            av.logging.set_level(None)
+    av.logging.set_level(av.logging.WARNING)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture() as warnings:
+            yield warnings
+    finally:
+        av.logging.set_level(None)
