@@ -402,6 +402,12 @@ def test_a_column_of_times_is_never_passed_over(tmp_path, capsys, column):
     assert row[2] == "25"
 
 
+def test_times_are_noticed_in_rows_that_leave_out_their_last_cell(tmp_path):
+    clip(tmp_path / "a.mp4", 50)
+    put(tmp_path / "test.tsv", "video\ttext\tstart_time\tend_time\tnote\na.mp4\train\t1\t2\n")
+    assert "has a column start_time" in refusal(check, "--data", tmp_path)
+
+
 def test_columns_that_only_sound_like_times(tmp_path, capsys):
     clip(tmp_path / "a.mp4", 5)
     put(tmp_path / "test.csv", "video,gender,from,weekend,text\na.mp4,1,Berlin,0,rain\n")

@@ -14,12 +14,8 @@ SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 MAX_HEADER_LENGTH = 100_000
 TIME_WORD = re.compile("start|begin|onset|offset|(?<![a-z])(end|stop|from)")  # in a column's name
-OTHER_UNIT = re.compile(
-    "frame|milli|(?<![a-z])ms"
-)  # than seconds, in the name of a column of times
-COUNTER = re.compile(
-    r"(\w*_)?(id|index|idx|number|no|n|#)?"
-)  # the name of a column that is no time
+OTHER_UNIT = re.compile("frame|milli|(?<![a-z])ms")  # in the name of times that are not seconds
+COUNTER = re.compile(r"(\w*_)?(id|index|idx|number|no|n|#)?")  # the name of a column of row numbers
 NUMBER = re.compile(r"[0-9:]*[.,]?[0-9]+")
 RANGE = re.compile(r"[0-9]+:[0-9:.,]+ *(-+>?|–) *[0-9]+:[0-9:.,]+")  # 00:10-00:12
 # What people have in the place of a table, and how each shows in a file's first lines.
@@ -168,8 +164,11 @@ def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader)
         return
 
     read = {i for role, i in header.positions.items() if role not in times}
-    rows = [cells for _, cells in split_rows(path, lines, header) if len(cells) >= header.width]
-    rows = [cells for cells in rows if any(cells)]
+    rows = []
+    for _, cells in split_rows(path, lines, header):
+        if any(cells):
+            left_out = header.width - len(cells)
+            rows.append(cells + [""] * left_out)
     unread = {i: [cells[i] for cells in rows] for i in range(header.width) if i not in read}
 
     for i, cells in unread.items():
