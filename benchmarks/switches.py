@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks import baseline
+from support.speed.chunks import Keeps
 from support.speed.planning import Planner
 
 
@@ -19,11 +20,14 @@ class Trick:
     off: dict[str, object]  # what to put in the place of each name, to turn it off
 
 
-def plan_without_convolutions(
-    chunk: int, free: float, inputs: float, frame: Any, *rest: Any
-) -> Any:
-    """A chunk then keeps all or nothing."""
-    return Planner(chunk, free, inputs, replace(frame, convolutions=frame.total), *rest)
+class AllOrNothing(Planner):
+    """A planner whose chunks never keep just their convolutions."""
+
+    def __call__(self, frames: int) -> list[Keeps]:
+        # Where the convolutions are said to take as much room as everything, everything fits.
+        frame = replace(self.frame, convolutions=self.frame.total)
+        plan = Planner.__call__(replace(self, frame=frame), frames)
+        return ["none" if keeps == "none" else "all" for keeps in plan]
 
 
 class NoThread(ThreadPoolExecutor):
@@ -44,9 +48,7 @@ def nothing(*args: object) -> None:
 TRICKS = {
     "allocator": Trick("finetune", {"support.speed.allocator.GLIBC": None}),
     "channels_last": Trick("finetune", {"support.speed.chunks.LAYOUT": torch.contiguous_format}),
-    "keeping_convolutions": Trick(
-        "pretrain_16gb", {"support.speed.planning.Planner": plan_without_convolutions}
-    ),
+    "keeping_convolutions": Trick("pretrain", {"support.speed.planning.Planner": AllOrNothing}),
     "kornia": Trick("load", {"support.reading.images.plain_png_size": nothing}),
     "onednn": Trick("translate", {"support.speed.linear.USE_ONEDNN": False}),
     "merging_lora": Trick("translate", {"support.speed.inference.merge_lora": nothing}),
