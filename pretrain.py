@@ -150,8 +150,9 @@ class MMLP(nn.Module):
         loss_align = M_tilde.new_zeros(())
         if self.args.align != "none":  # Table 3, row 3, does without it
             tau = self.model.log_tau.exp().clamp(min=0.01)  # the floor keeps the logits in range
-            loss_align = alignment_loss(M_tilde, L_tilde, tau)  # Eq. (5)
-            if self.args.contrast:  # not in the paper
+            if self.args.contrast is None:
+                loss_align = alignment_loss(M_tilde, L_tilde, tau)  # Eq. (5)
+            else:  # not in the paper
                 loss_align = alignment_loss_in_groups(M_tilde, L_tilde, tau, self.args.contrast)
 
         loss_dm = M_tilde.new_zeros(())

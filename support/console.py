@@ -1,4 +1,4 @@
-"""Messages and progress bars. They go to standard error, and only from the first rank."""
+"""Messages and progress bars. They go to standard error, and as a rule from the first rank."""
 
 import os
 import sys

@@ -500,3 +500,19 @@ def test_each_frame_in_two_formats(tmp_path):
     shutil.copytree(tmp_path / "jpg", tmp_path / "png", dirs_exist_ok=True)
     with pytest.raises(UserError, match="same frame in two formats"):
         open_clips([tmp_path / "png"])
+
+
+def test_a_missing_clip_that_is_listed_twice_is_reported_as_both(tmp_path, capsys):
+    put(tmp_path / "train.csv", "video,text\ngone,rain\n")
+    put(tmp_path / "dev.csv", "video,text\ngone,rain\n")
+    refusal(check, "--data", tmp_path)
+    printed = "".join(capsys.readouterr())
+    assert "is missing" in printed and "in two splits" in printed
+
+
+def test_how2signs_table_under_another_name_still_says_which_clips_are_cut(tmp_path, capsys):
+    header = "VIDEO_NAME\tSENTENCE_NAME\tSTART_REALIGNED\tEND_REALIGNED\tSENTENCE"
+    put(tmp_path / "train.csv", f"{header}\nwhole\tpart\t1.0\t2.0\train\n")
+    clip(tmp_path / "part.mp4")
+    assert listed(opened(tmp_path), "train") == [("part", 2, "rain")]
+    assert "0 of 1 clips are cut from the whole videos" in capsys.readouterr().err

@@ -252,6 +252,10 @@ def test_the_tokenizer_is_sacrebleus_and_shows_in_the_signature(flags, capsys):
     assert "--tokenize takes" in refusal(evaluate, *flags("a", "a"), "--tokenize", "moses")
 
 
+def test_a_tokenizer_that_needs_a_package_names_it(flags):
+    assert "sacrebleu[ja]" in refusal(evaluate, *flags("a", "a"), "--tokenize", "ja-mecab")
+
+
 @pytest.mark.parametrize("n", [1, 2, 3, 5])
 def test_a_handful_of_sentences_gives_no_small_p(n):
     found = results(["a b c d"] * n, ["a b c d"] * n, ["w x y z"] * n)["comparison"]

@@ -15,7 +15,7 @@ from support.reading.images import IMAGE_SUFFIXES
 from support.reading.video import VIDEO_SUFFIXES
 
 # Only the first two can be read. The others are refused by name, and not as damaged videos.
-TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".srt", ".vtt", ".eaf")
+ANNOTATION_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".srt", ".vtt", ".eaf")
 
 
 def entry_for(source: str | Path | ArrayLike, fps: float | None = None) -> Entry:
@@ -33,7 +33,7 @@ def entry_for(source: str | Path | ArrayLike, fps: float | None = None) -> Entry
 def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
     """The rows of a table, the clips in a folder, or else the one clip of this name."""
     path = Path(name)
-    if path.suffix.lower() in TABLE_SUFFIXES or path.stem == "labels":
+    if path.suffix.lower() in ANNOTATION_SUFFIXES or path.stem == "labels":
         corpus = Corpus(replace(args, data=name, limit=None), needs_text=False)
         return corpus.entries(split)
 

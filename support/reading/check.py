@@ -96,7 +96,7 @@ def main(argv: list[str]) -> None:
         errors |= decoding_errors(clips)
 
     problems = [str(errors[entry]) for entry in entries if entry in errors]
-    problems += listed_twice(list(clips.values()))
+    problems += listed_twice([clips.get(entry, entry) for entry in entries])
     for problem in problems:
         report(problem)
     if problems:

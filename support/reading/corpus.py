@@ -30,6 +30,7 @@ class Corpus:
         self.layout, self.files = layouts.recognise(self.top)
         self.finder = Finder()
         self.skipped: list[Entry] = []
+        self.has_whole_videos = False  # whether a table has How2Sign's column for them
 
         # One file with every split is read now, to learn which splits there are.
         self.all_rows: list[Row] = []
@@ -82,12 +83,13 @@ class Corpus:
                 row = replace(row, name=row.video, video=f"{split}/{row.video}")
             settled.append(replace(row, split=split))
         annotations.check_one_sentence_each(settled)
+        self.has_whole_videos = any(row.whole is not None for row in settled)
         return settled
 
     def entries(self, split: str | None) -> list[Entry]:
         """A split's clips, up to --limit. None stands for all the rows of a single table."""
         entries = self.all_entries(split)[: self.args.limit]
-        if self.layout is layouts.HOW2SIGN:
+        if self.has_whole_videos:
             cut = sum(entry.span is not None for entry in entries)
             others = "any others are the sentence clips, which have the original times"
             say(f"How2Sign: {cut} of {len(entries)} clips are cut from the whole videos; {others}.")

@@ -28,10 +28,9 @@ def merged(stretches: Iterable[Stretch]) -> list[Stretch]:
     result: list[Stretch] = []
     for stretch in sorted(stretches):
         if result and overlap(result[-1], stretch):
-            earlier = result.pop()
-            result.append(
-                Stretch(earlier.recording, earlier.first, max(earlier.last, stretch.last))
-            )
+            earlier = result[-1]
+            last = max(earlier.last, stretch.last)
+            result[-1] = Stretch(earlier.recording, earlier.first, last)
         else:
             result.append(stretch)
     return result
@@ -87,9 +86,10 @@ def repeats(entries: Sequence[Entry]) -> dict[Entry, str]:
     return lines
 
 
-def listed_twice(clips: Sequence[Clip]) -> list[str]:
-    """A line for each clip that is among the `repeats` or the `leaks`."""
-    return list((leaks(clips) | repeats(clips)).values())
+def listed_twice(entries: Sequence[Entry]) -> list[str]:
+    """A line for each of the `repeats`, and of the `leaks` among those that could be opened."""
+    clips = [entry for entry in entries if isinstance(entry, Clip)]
+    return list((leaks(clips) | repeats(entries)).values())
 
 
 def file_identity(path: Path) -> object:

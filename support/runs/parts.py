@@ -12,7 +12,7 @@ def part_of(name: str) -> str:
         return "psi_enc"
     if name.startswith("lm.") and ".decoder." in name:
         return "psi_dec"
-    return weights.part_of(name)
+    return name.partition(".")[0]
 
 
 def parts_that_differ(checkpoint: Checkpoint, model: MMSLT, encoder: str | None) -> set[str]:

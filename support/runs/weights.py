@@ -38,12 +38,7 @@ def stored_weights(checkpoint: Checkpoint, model: MMSLT) -> dict[str, Tensor]:
     if not hasattr(model, "vocab"):
         others.add("vocab")
     tensors = checkpoint.tensors
-    return {name: tensors[name] for name in tensors if part_of(name) not in others}
-
-
-def part_of(name: str) -> str:
-    """Such as psi_vis, for psi_vis.backbone.conv1.weight."""
-    return name.partition(".")[0]
+    return {name: tensors[name] for name in tensors if name.partition(".")[0] not in others}
 
 
 def load(checkpoint: Checkpoint, model: MMSLT) -> set[str]:

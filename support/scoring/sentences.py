@@ -26,8 +26,7 @@ def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     """The hypotheses of --hyp, in the order of the references, and the references of --ref."""
     references = as_references(read_sentences("ref", args))
     hypotheses = read_sentences("hyp", args)
-    texts = paired(hypotheses, references)
-    check_they_are_not_the_references("hyp", hypotheses, texts, references, args)
+    texts = in_order_of(references, hypotheses, "hyp", args)
 
     if hypotheses.names and not references.names:  # --compare can then be paired by them
         references = replace(references, names=hypotheses.names)
@@ -39,22 +38,23 @@ def read_other_system(references: Sentences, args: EvaluationOptions) -> list[st
     """The hypotheses of --compare, if that is given."""
     if not args.compare:
         return None
-    hypotheses = read_sentences("compare", args)
-    texts = paired(hypotheses, references)
-    check_they_are_not_the_references("compare", hypotheses, texts, references, args)
-    return texts
+    return in_order_of(references, read_sentences("compare", args), "compare", args)
 
 
-def check_they_are_not_the_references(
-    flag: str, found: Sentences, texts: list[str], references: Sentences, args: EvaluationOptions
-) -> None:
-    """A table of results often has the references too, and those would score 100."""
+def in_order_of(
+    references: Sentences, found: Sentences, flag: str, args: EvaluationOptions
+) -> list[str]:
+    """The hypothesis for each reference, among those that were found in the file of this flag."""
+    texts = paired(found, references)
+
+    # A table of results often has the references too, and those would score 100.
     is_same_file = bool(args.ref) and Path(found.source).samefile(str(args.ref))
     is_same_column = is_same_file and found.column and found.column == references.column
     is_unasked = found.has_other_columns and not getattr(args, f"{flag}_column")
     if is_same_column or (is_unasked and texts == references.texts):
         cause = f"the column {found.column} of {found.source} holds the references themselves"
         raise UserError(f"{cause}; name that of the translations with --{flag}-column.")
+    return texts
 
 
 def read_sentences(flag: str, args: EvaluationOptions) -> Sentences:

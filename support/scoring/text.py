@@ -71,9 +71,11 @@ def convention_for(references: Sequence[str], tokenize: str | None = None) -> Co
     try:
         # A signature says how many references a sentence has, which sacreBLEU learns from these.
         bleu = BLEU(tokenize=tokenize or default, references=[[""]])
-    except (KeyError, ImportError, RuntimeError):
-        names = ", ".join(BLEU.TOKENIZERS)
-        raise UserError(f"--tokenize takes {names}; some need more packages.") from None
+    except KeyError:
+        raise UserError(f"--tokenize takes {', '.join(BLEU.TOKENIZERS)}.") from None
+    except (ImportError, RuntimeError) as error:
+        reason = " ".join(str(error).split())  # sacreBLEU's, which names the package to install
+        raise UserError(f"--tokenize {tokenize} cannot be used: {reason}") from None
     return Convention(by_character, bleu)
 
 
