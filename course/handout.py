@@ -56,7 +56,8 @@ def main(folder: Path, /) -> None:
     left_out = shutil.ignore_patterns("__pycache__", "teaching.md", "handout.py", "grade*.py")
     shutil.copytree(ROOT / "support", folder / "support", ignore=left_out)
     shutil.copytree(ROOT / "course", folder / "course", ignore=left_out)
-    for file in [*ROOT.glob("*.py"), *ROOT.glob("course/grade*.py"), ROOT / "requirements.txt"]:
+    setup = [ROOT / "requirements.txt", ROOT / ".python-version"]
+    for file in [*ROOT.glob("*.py"), *ROOT.glob("course/grade*.py"), *setup]:
         shutil.copy(file, folder)
     blank(folder, PARTS)
 

@@ -8,14 +8,11 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import tyro
 
 from support.console import LEADER, close_bars, say
 from support.errors import UserError, first_line, is_out_of_memory
-
-Options = TypeVar("Options")
 
 FINISHED = threading.Event()  # set once a command has run to its end
 TYRO_CONFIG = (
@@ -24,12 +21,12 @@ TYRO_CONFIG = (
 )
 
 
-def parse(options: type[Options], argv: Sequence[str], doc: str | None) -> Options:
+def parse[Options](options: type[Options], argv: Sequence[str], doc: str | None) -> Options:
     """The command line as an instance of a dataclass, whose fields are the flags."""
     return tyro.cli(options, args=argv, description=doc, config=TYRO_CONFIG, console_outputs=LEADER)
 
 
-def parse_with_paths(
+def parse_with_paths[Options](
     options: type[Options], argv: Sequence[str], doc: str | None
 ) -> tuple[Options, list[str]]:
     """The same, and the paths that stand before, between or after the flags."""

@@ -8,7 +8,7 @@ import os
 import zlib
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,8 +18,6 @@ from support import cli, gpu
 from support.console import say
 from support.errors import UserError
 from support.speed import allocator
-
-Item = TypeVar("Item")
 
 RANK = int(os.environ.get("RANK", 0))  # this process's number
 SIZE = int(os.environ.get("WORLD_SIZE", 1))  # how many there are
@@ -80,18 +78,18 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-def share(items: Sequence[Item]) -> Sequence[Item]:
+def share[Item](items: Sequence[Item]) -> Sequence[Item]:
     """This rank's part of a list. Nothing is repeated to even out the parts."""
     return items[RANK::SIZE]
 
 
-def slice_of(batch: Sequence[Item]) -> Sequence[Item]:
+def slice_of[Item](batch: Sequence[Item]) -> Sequence[Item]:
     """This rank's part of a training batch. `all_gather` then gives the batch in its own order."""
     size = len(batch) // SIZE
     return batch[RANK * size : (RANK + 1) * size]
 
 
-def from_each(value: Item) -> list[Item]:
+def from_each[Item](value: Item) -> list[Item]:
     """Every rank's value, in the order of the ranks."""
     values = [value] * SIZE
     if SIZE > 1:
@@ -99,14 +97,14 @@ def from_each(value: Item) -> list[Item]:
     return values
 
 
-def collect(part: Sequence[Item]) -> list[Item]:
+def collect[Item](part: Sequence[Item]) -> list[Item]:
     """The inverse of `share`: every rank's results, in the order of the whole list."""
     parts = from_each(part)
     count = sum(len(each) for each in parts)
     return [parts[i % SIZE][i // SIZE] for i in range(count)]
 
 
-def from_first(value: Item | None) -> Item:
+def from_first[Item](value: Item | None) -> Item:
     """The first rank's value. What the others pass is ignored."""
     box: list[Any] = [value]
     if SIZE > 1:

@@ -7,7 +7,9 @@ import torch
 from helpers import Calls, call, finetune_flags, logits_of, pretrain_flags, saved
 from hypothesis import given
 from hypothesis import strategies as st
-from test_model import count, frames
+from test_model import frames
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import finetune
 import pretrain
@@ -30,27 +32,36 @@ def chunked(encoder, plan):
     return encoder
 
 
+class Results(TorchDispatchMode):
+    """Follows the memory of each operator's results, without keeping it alive."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = {}
+
+    def __torch_dispatch__(self, operator, types, args=(), options=None):
+        result = operator(*args, **options or {})
+        for x in result if isinstance(result, tuple) else [result]:
+            if isinstance(x, torch.Tensor):
+                self.sizes[StorageWeakRef(x.untyped_storage())] = x.untyped_storage().nbytes()
+        return result
+
+
 def saved_bytes(encoder, video):
     """Run a step, and return what the forward pass kept for the backward pass."""
-    kept = {}
-
-    def pack(x):
-        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
-        return x
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+    with Results() as results:
         V = encoder(video)
+    kept = sum(size for storage, size in results.sizes.items() if not storage.expired())
     V.square().sum().backward()
-    return V, sum(kept.values()) - 4 * count(encoder)
+    return V, kept
 
 
-@pytest.mark.filterwarnings("ignore:A saved_tensors_hooks context")  # this test's own
-@pytest.mark.parametrize("keeps", ["none", "convolutions"])
-def test_recomputed_chunks_give_the_same_step_in_less_memory(keeps):
+@pytest.mark.parametrize("keeps, share", [("none", 0.3), ("convolutions", 0.55)])
+def test_recomputed_chunks_give_the_same_step_in_less_memory(keeps, share):
     video, plain = frames(32, 64), VisualEncoder(Config(imagenet=False))
     holding, recomputing = chunked(plain, ["all"] * 4), chunked(plain, [keeps] * 3 + ["all"])
     (V, much), (again, little) = saved_bytes(holding, video), saved_bytes(recomputing, video)
-    assert torch.equal(V, again) and little < 0.3 * much
+    assert torch.equal(V, again) and (share - 0.15) * much < little < share * much
     for a, b in zip(holding.parameters(), recomputing.parameters(), strict=True):
         assert torch.equal(a.grad, b.grad)
 

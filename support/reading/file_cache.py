@@ -6,11 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from support import files
-
-Found = TypeVar("Found")
 
 SETTLE_NANOSECONDS = 2e9  # some file systems would not show a second edit within two seconds
 
@@ -21,7 +19,7 @@ class FileCache:
         self.new: dict[bytes, bytes] = {}
         self.for_now: dict[object, Any] = {}
 
-    def once(self, key: object, compute: Callable[[], Found]) -> Found:
+    def once[Found](self, key: object, compute: Callable[[], Found]) -> Found:
         """What many clips of one recording need. It is kept in memory, and not checked again."""
         if key not in self.for_now:
             self.for_now[key] = compute()

@@ -38,7 +38,7 @@ def default_count() -> int:
 def start_method(workers: int) -> str | None:
     """On Linux, workers are forked, and so share what this process has read and imported.
 
-    From Python 3.14 on that is no longer the default, and each would start anew in every epoch.
+    By Python's default, each would instead start anew in every epoch.
     """
     return "fork" if workers > 0 and sys.platform == "linux" else None
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from model import NetworkOptions
 from support import cli, files
@@ -21,18 +21,13 @@ from support.runs.network import check_lm_is_there
 from support.runs.options import RunOptions, Stage2Options
 from support.runs.parent import Parent
 
-AnyOptions = TypeVar("AnyOptions", bound=DataOptions)
-Training = TypeVar("Training", bound=RunOptions)
-Stage2 = TypeVar("Stage2", bound=Stage2Options)
-Translating = TypeVar("Translating", bound=TranslationOptions)
-
 NETWORK = [field.name for field in fields(NetworkOptions)]
 DATA = ["data", "frames", "columns", "fps", "lang", "descriptions_from", "limit"]
 
 
-def settle_stage_1(
-    options: type[Training], argv: list[str], doc: str | None
-) -> tuple[Training, Parent | None]:
+def settle_stage_1[Args: RunOptions](
+    options: type[Args], argv: list[str], doc: str | None
+) -> tuple[Args, Parent | None]:
     """The options of pretrain.py, and the checkpoint of --init-from, if that is given."""
     args = cli.parse(options, argv, doc)
     if args.init_from:
@@ -41,9 +36,9 @@ def settle_stage_1(
     return args, None
 
 
-def settle_stage_2(
-    options: type[Stage2], argv: list[str], doc: str | None
-) -> tuple[Stage2, Parent | None]:
+def settle_stage_2[Args: Stage2Options](
+    options: type[Args], argv: list[str], doc: str | None
+) -> tuple[Args, Parent | None]:
     """The options of finetune.py, and the checkpoint that it starts from, if any."""
     args = cli.parse(options, argv, doc)
     typed = cli.typed_flags(argv)
@@ -61,7 +56,7 @@ def settle_stage_2(
     return args, Parent(checkpoint, args)
 
 
-def settle_warm_start(args: Training, typed: set[str]) -> tuple[Training, Parent]:
+def settle_warm_start[Args: RunOptions](args: Args, typed: set[str]) -> tuple[Args, Parent]:
     """--init-from hands down its network, and nothing about its data."""
     checkpoint = Checkpoint.read(str(args.init_from))
     args = inherit_network(args, typed, checkpoint)
@@ -86,12 +81,16 @@ def read_stage_1(args: Stage2Options) -> Checkpoint:
     return checkpoint
 
 
-def settle_evaluation(args: Translating, typed: set[str]) -> tuple[Translating, Checkpoint]:
+def settle_evaluation[Args: TranslationOptions](
+    args: Args, typed: set[str]
+) -> tuple[Args, Checkpoint]:
     checkpoint = read_stage_2(args)
     return inherit_data(args, typed, checkpoint), checkpoint
 
 
-def settle_translation(args: Translating, typed: set[str]) -> tuple[Translating, Checkpoint]:
+def settle_translation[Args: TranslationOptions](
+    args: Args, typed: set[str]
+) -> tuple[Args, Checkpoint]:
     """The clips to translate count as other data than the checkpoint's."""
     checkpoint = read_stage_2(args)
     return inherit_for_other_data(args, typed, checkpoint, ["columns", "fps"]), checkpoint
@@ -101,13 +100,13 @@ def read_stage_2(args: TranslationOptions) -> Checkpoint:
     return Checkpoint.read(args.checkpoint or args.best_checkpoint("finetune"), "finetune")
 
 
-def inherit_network(args: Training, typed: set[str], checkpoint: Checkpoint) -> Training:
+def inherit_network[Args: RunOptions](args: Args, typed: set[str], checkpoint: Checkpoint) -> Args:
     if "lm" not in typed:
         check_lm_is_there(checkpoint)
     return inherit(args, typed, checkpoint.header.settings, NETWORK)
 
 
-def inherit_data(args: AnyOptions, typed: set[str], checkpoint: Checkpoint) -> AnyOptions:
+def inherit_data[Args: DataOptions](args: Args, typed: set[str], checkpoint: Checkpoint) -> Args:
     settings = checkpoint.header.settings
     if "data" in typed and not is_same("data", args.data, settings.get("data")):
         names = [name for name in DATA if name != "frames"]  # other data has its own clips
@@ -120,9 +119,9 @@ def inherit_data(args: AnyOptions, typed: set[str], checkpoint: Checkpoint) -> A
     return args
 
 
-def inherit_for_other_data(
-    args: AnyOptions, typed: set[str], checkpoint: Checkpoint, names: list[str]
-) -> AnyOptions:
+def inherit_for_other_data[Args: DataOptions](
+    args: Args, typed: set[str], checkpoint: Checkpoint, names: list[str]
+) -> Args:
     """What the checkpoint says of its own data is only a fallback for this."""
     settings = dict(checkpoint.header.settings)
     if settings.get("columns") and "columns" not in typed:
@@ -134,9 +133,9 @@ def inherit_for_other_data(
     return replace(args, inherited=frozenset({"columns", "fps", "lang"} - typed))
 
 
-def inherit(
-    args: AnyOptions, typed: set[str], settings: dict[str, Any], names: Iterable[str]
-) -> AnyOptions:
+def inherit[Args: DataOptions](
+    args: Args, typed: set[str], settings: dict[str, Any], names: Iterable[str]
+) -> Args:
     """`args` with these of the settings, except for those that were typed. It names overrides."""
     values = {}
     for name in names:

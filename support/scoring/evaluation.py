@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from typing import Generic, TypeVar
 
 from model import MMSLT
 from support import files, ranks
@@ -22,10 +21,8 @@ from support.scoring.results import Provenance, Result
 from support.scoring.text import Convention
 from support.splits import SPLITS
 
-Options = TypeVar("Options", bound=EvaluationOptions)
 
-
-class Evaluation(Generic[Options]):
+class Evaluation[Options: EvaluationOptions]:
     """`args` is evaluate.py's Options, and `typed` names those that were on the command line."""
 
     def __init__(self, args: Options, typed: set[str]) -> None:

@@ -1,13 +1,11 @@
 """Batches of clips to translate: as large as memory allows, and split when one goes wrong."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from support.errors import UserError, is_out_of_memory
 from support.speed import memory
 
-Result = TypeVar("Result")
-Group = list[int]  # the indices of the clips in one batch
+type Group = list[int]  # the indices of the clips in one batch
 
 FRAMES_SHARE = 0.08  # of the device's memory, for the frames of one batch
 
@@ -26,7 +24,7 @@ def group_by_length(lengths: list[int], batch_size: int, image_size: int) -> lis
     return groups
 
 
-def run_in_groups(
+def run_in_groups[Result](
     run: Callable[[list[Group]], Iterator[list[Result]]], groups: list[Group], names: list[str]
 ) -> list[Result | UserError]:
     """The result of each clip, or its error, in the order of the indices.
