@@ -24,7 +24,7 @@ from model import Config
 from support import ranks
 from support.descriptions.sources import Descriptions
 from support.reading import check, workers
-from support.reading.clips import Clip, read_frames
+from support.reading.clips import Clip, read_features, read_frames
 from support.reading.limits import MAX_FRAMES
 from support.reading.notices import Notices
 from support.reading.shapes import Shape, crop_or_pad, shape_of, training_shape
@@ -34,11 +34,11 @@ from support.speed.cache import FrameCache
 class Sample(NamedTuple):
     """One clip, and its sentence."""
 
-    frames: Tensor  # SV: uint8 (T, 3, 256, 256), not yet augmented or cropped
+    frames: Tensor  # SV: uint8 (T, 3, 256, 256), not yet augmented or cropped. Or features, (T, C).
     D: Tensor | None  # (T, C̄), or None where descriptions are not needed
     text: str  # SL, the spoken sentence
     augmentation: Tensor | None  # (2, 3), from `draw_augmentation`, or None outside training
-    recorded: Shape  # the height and width of the frames on disk
+    recorded: Shape | None  # the height and width of the frames on disk
 
 
 @dataclass
@@ -94,7 +94,7 @@ class ClipDataset(Dataset[Sample]):
             D = torch.from_numpy(self.descriptions.features(clip)[used])
 
         augmentation = None
-        if self.augment_seed is not None:
+        if self.augment_seed is not None and recorded is not None:
             # The draw follows from these three numbers, so a resumed run repeats it.
             rng = np.random.default_rng([self.augment_seed, self.epoch, i])
             shape = training_shape(recorded, clip, self.config)
@@ -115,8 +115,11 @@ def thin_evenly(indices: list[int]) -> list[int]:
     return [indices[round(position)] for position in positions]
 
 
-def load_frames(clip: Clip, indices: list[int], config: Config) -> tuple[Tensor, Shape]:
+def load_frames(clip: Clip, indices: list[int], config: Config) -> tuple[Tensor, Shape | None]:
     """Decode and resize these frames of a clip. Also returns the shape that they had."""
+    if clip.is_features:  # not in the paper: (T, C), which can be neither resized nor augmented
+        return torch.from_numpy(read_features(clip, indices)), None
+
     resized = []
     for frame in read_frames(clip, indices):
         # A clip of another shape than the training clips would be stretched differently.
@@ -206,7 +209,9 @@ def collate(samples: list[Sample], S: int) -> Batch:
     clips = []
     for sample in samples:
         frames = sample.frames.to(device, non_blocking=True)
-        if sample.augmentation is not None:
+        if frames.dim() == 2:  # features
+            clips.append(frames)
+        elif sample.augmentation is not None:
             matrix = sample.augmentation.to(device, non_blocking=True)
             clips.append(warp(frames, matrix, S))
         else:

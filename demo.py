@@ -80,7 +80,7 @@ def print_results(folder: Path, seed: int) -> None:
     # A translation depends on its video alone, so shuffling these is as good as shuffling those.
     shuffled = random.Random(seed).sample(translations, len(translations))
     print()
-    print_row("", list(METRICS.values()))
+    print_row("", [METRICS[name] for name in score(translations, references)])
     for label, hypotheses in {"test clips": translations, "videos shuffled": shuffled}.items():
         scores = score(hypotheses, references)
         print_row(label, [f"{value:.1f}" for value in scores.values()])

@@ -17,7 +17,7 @@ from sacrebleu.metrics import BLEU
 
 from support import cli
 from support.options import EvaluationOptions
-from support.scoring import significance
+from support.scoring import chrf, significance
 from support.scoring.results import Result, print_result
 from support.scoring.sentences import read_files, read_other_system
 from support.scoring.text import Convention, convention_for, with_period
@@ -142,7 +142,9 @@ def evaluate_checkpoint(args: Options, typed: set[str]) -> None:
 
     # Write the translations, the scores and the report.
     augment = functools.partial(preview, model.config) if args.augmentation else None
-    result = evaluation.save(result, hypotheses, translator.notices, convention, rouge_l, augment)
+    result = evaluation.save(
+        result, hypotheses, other, translator.notices, convention, rouge_l, augment
+    )
     print_result(result, args.json)
 
 
@@ -164,27 +166,38 @@ def full_result(
     period: bool,
     lang: str | None,
 ) -> Result:
-    """What `score` gives, with 95% intervals, and a test against any `other` system."""
+    """What `score` gives and chrF, with 95% intervals, and a test against any `other` system."""
     if period:
         hypotheses = with_period(hypotheses)
         references = with_period(references)
         other = with_period(other) if other is not None else None
 
-    counts = sentence_counts(hypotheses, references, convention)
+    counts = all_counts(hypotheses, references, convention)
     comparison = None
     if other is not None:
-        other_counts = sentence_counts(other, references, convention)
-        comparison = significance.compare(counts, other_counts, metrics)
+        other_counts = all_counts(other, references, convention)
+        comparison = significance.compare(counts, other_counts, all_metrics)
 
     return Result(
-        scores=metrics(counts.sum(axis=0)),
-        intervals=significance.intervals(counts, metrics),
+        scores=all_metrics(counts.sum(axis=0)),
+        intervals=significance.intervals(counts, all_metrics),
         comparison=comparison,
         sentences=len(references),
         lang=lang,
         signature=convention.signature,
         convention=convention.describe(period, BETA),
+        period=period,
     )
+
+
+def all_counts(hypotheses: list[str], references: list[str], convention: Convention) -> np.ndarray:
+    """`sentence_counts`, and after them those for chrF, which the paper does not report."""
+    counts = sentence_counts(hypotheses, references, convention)
+    return np.hstack([counts, chrf.sentence_counts(hypotheses, references)])
+
+
+def all_metrics(total: np.ndarray) -> dict[str, float]:
+    return metrics(total[:12]) | {"chrf": chrf.score(total[12:])}
 
 
 @cli.command

@@ -50,6 +50,8 @@ class Options(Stage2Options):
     """AdamW's weight decay."""
     label_smoothing: float = 0.2
     """The share of Eq. (7)'s target that is spread over the whole vocabulary."""
+    eval_every: int = 1
+    """Translate the dev split only after every Nth epoch, and after the last."""
     freeze_visual: bool = False
     """Do not train ψ_vis (Table C.6)."""
     small_vocab: bool = False
@@ -57,7 +59,7 @@ class Options(Stage2Options):
 
     def check(self) -> None:
         super().check()
-        require_positive(self, "epochs", "batch_size", "lr")
+        require_positive(self, "epochs", "batch_size", "lr", "eval_every")
         require_not_negative(self, "weight_decay", "label_smoothing")
         if self.label_smoothing >= 1:
             raise UserError("--label-smoothing must be less than 1.")
@@ -125,9 +127,11 @@ def main(argv: list[str]) -> None:
     # F.2 line 1: ψ_dec is as mBART was pre-trained, and the other parts are as stage 1 left them.
     torch.manual_seed(args.seed)
     tokenizer = Tokenizer(args.lm, data.lang)
-    model = MMSLT(data.config, load_lm(args.lm))
+    model = MMSLT(data.config, load_lm(args.lm, args.lm_bf16))
     if parent is not None:  # --from-scratch has none
-        parent.load_into(model, data.encoder)
+        parent.load_into(model, data.encoder, data.extractor)
+    if data.extractor is not None:  # not in the paper: the clips are features of a frozen ψ_vis
+        data.extractor.load_into(model)
 
     freeze(model.psi_dm)  # F.2 line 2
     freeze(model.log_tau)  # τ has no part in this stage
@@ -148,7 +152,7 @@ def main(argv: list[str]) -> None:
     steps = args.epochs * (len(train_set) // args.batch_size)
 
     # Mixed precision. Only fp16 needs its loss scaled, and otherwise the scaler does nothing.
-    dtype = ranks.autocast_type(args.precision)
+    dtype = args.dtype
     autocast = torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 
@@ -179,6 +183,11 @@ def main(argv: list[str]) -> None:
 
                 state.end_step(losses)  # adds 1 to state.step
                 optimizer.zero_grad()
+
+            is_last = epoch + 1 == args.epochs
+            if (epoch + 1) % args.eval_every != 0 and not is_last:  # not in the paper
+                state.end_epoch(dev={}, score=None)
+                continue
 
             # F.2 line 12. Like the authors' code, we keep the epoch with the highest dev BLEU-4.
             scores, examples = validate(model, tokenizer, data, args)

@@ -1,6 +1,6 @@
 """The networks of MMSLT: Eqs. (1), (3) and (4). This file imports no sibling, so it can be copied.
 
-    lm = AutoModelForSeq2SeqLM.from_pretrained(Config.lm)
+    lm = LanguageModel.from_pretrained(Config.lm)
     out = MMSLT(Config(), lm)(frames, lengths)
 
 Start reading at `MMSLT.encode`. The shape comments of all the files use these letters:
@@ -19,6 +19,7 @@ clip's T. They are padded to one length only at the adapter's end, after the las
 
 import copy
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self
 
@@ -26,11 +27,13 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from huggingface_hub import hf_hub_download
-from peft import LoraConfig, inject_adapter_in_model
+from peft import LoraConfig, cast_mixed_precision_params, inject_adapter_in_model
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel
+from transformers import AutoModelForSeq2SeqLM, PreTrainedModel
+
+LanguageModel = AutoModelForSeq2SeqLM  # the kind that this network is written for
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class NetworkOptions:
 
     lm: str = "facebook/mbart-large-50-many-to-many-mmt"
     """The language model: a Hugging Face ID or a folder."""
+    lm_bf16: bool = False
+    """Hold its frozen weights in bfloat16, which takes half the memory."""
     backbone: str = "resnet18"
     """ψ_vis: one of torchvision's ResNets, or timm/NAME for any of timm's models."""
     imagenet: bool = True
@@ -70,6 +75,8 @@ class Config(NetworkOptions):
     """The training clips' frames a second. data.py brings every clip to this rate."""
     aspect: float | None = None
     """The training clips' width over their height. data.py brings every clip to this shape."""
+    feature_width: int | None = None
+    """C, if the clips are not pictures but features from elsewhere, such as keypoints."""
 
 
 class Output(NamedTuple):
@@ -87,7 +94,7 @@ class MMSLT(nn.Module):
         assert config.video or not config.mapper, "ψ_dm needs the video"
         self.config = config
         C_bar = config.description_width
-        C_prime = lm.config.d_model
+        C_prime = lm.config.hidden_size
 
         # The paper's network has every part. An ablation leaves some of them None.
         self.psi_vis: VisualEncoder | None = None
@@ -181,10 +188,14 @@ def add_lora(transformer: PreTrainedModel) -> None:
     A frozen projection W x becomes W x + (α/r) · up(down(x)), where `down` has only r outputs.
     `up` starts at zero, so at first nothing changes. r, α and the dropout are the authors'.
     """
-    projections = ["q_proj", "k_proj", "v_proj", "out_proj"]
-    projections += ["q", "k", "v", "o"]  # T5's names for them
+    projections = []
+    for name, layer in transformer.named_modules():
+        if isinstance(layer, nn.Linear) and re.search("attn|attention", name.lower()):
+            projections.append(name)  # in mBART: q_proj, k_proj, v_proj and out_proj
+
     lora = LoraConfig(r=16, lora_alpha=32, lora_dropout=0.1, target_modules=projections)
     inject_adapter_in_model(lora, transformer)
+    cast_mixed_precision_params(transformer, transformer.dtype)  # float32 LoRA, even with --lm-bf16
 
 
 def average(x: Tensor, mask: Tensor) -> Tensor:
@@ -208,7 +219,9 @@ class VisualEncoder(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        if config.backbone.startswith("timm/"):  # not in the paper
+        if config.feature_width is not None:  # not in the paper
+            backbone = Backbone(nn.Identity(), config.feature_width)
+        elif config.backbone.startswith("timm/"):  # not in the paper
             backbone = timm_backbone(config)
         else:
             backbone = torchvision_backbone(config)
@@ -223,6 +236,9 @@ class VisualEncoder(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         """uint8 (N, 3, S, S) -> (N, C)"""
+        if frames.dim() == 2:  # not in the paper: a data set of features has given V already
+            return frames
+
         pixels = frames.to(self.mean.dtype, copy=True)
         pixels -= self.mean  # in place, because a batch's pixels take a gigabyte
         pixels /= self.std

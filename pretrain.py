@@ -204,11 +204,13 @@ def main(argv: list[str]) -> None:
     # F.1 lines 2-3. ψ_de is not here, because describe.py has done its work.
     torch.manual_seed(args.seed)
     tokenizer = Tokenizer(args.lm, data.lang)
-    lm = load_lm(args.lm)
+    lm = load_lm(args.lm, args.lm_bf16)
     psi_te = TextEncoder(lm)
     model = MMSLT(data.config, lm)
     freeze(model.psi_dec)  # even its LoRA, because it has no part in this stage
     warm_start(model, args, data, parent, args.start_at_mean)  # does nothing in the paper's run
+    if data.extractor is not None:  # not in the paper: the clips are features of a frozen ψ_vis
+        data.extractor.load_into(model)
     mmlp = MMLP(model, psi_te, tokenizer, args).to(device)
 
     # Refuse now any sentence or dev clip that is too long for the language model.
@@ -227,7 +229,7 @@ def main(argv: list[str]) -> None:
     steps = args.epochs * (len(train_set) // args.batch_size)
 
     # Mixed precision. Only fp16 needs its loss scaled, and otherwise the scaler does nothing.
-    dtype = ranks.autocast_type(args.precision)
+    dtype = args.dtype
     autocast = torch.autocast(device.type, dtype=dtype, enabled=dtype != torch.float32)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
 

@@ -2,8 +2,8 @@
 
     python translate.py clip.mp4 frames_folder/ videos_folder/ table.csv --out runs/mmslt
 
-Each argument is a video, a folder of frames, a folder of those, or a table. It prints each clip's
-name, a tab and its sentence. From Python:
+Each argument is a video, a folder of frames, a .npy file of features, a folder of those, or a
+table. It prints each clip's name, a tab and its sentence. From Python:
 
     from translate import Translator
     translator = Translator.load("runs/mmslt/finetune/best.safetensors")
@@ -33,6 +33,7 @@ from support.reading.file_cache import FileCache
 from support.reading.limits import check_length
 from support.reading.notices import Notices
 from support.runs.checkpoint import Checkpoint
+from support.runs.extractor import check_model_reads
 from support.runs.network import load_network
 from support.runs.settings import settle_translation
 from support.speed.batching import group_by_length, run_in_groups
@@ -148,6 +149,7 @@ class Translator:
                 clip = open_clip(entry, cache)
                 T = len(frames_to_use(clip, config))
                 check_length(clip, T, self.model)
+                check_model_reads(clip, self.model, cache)
             except UserError as error:
                 results[entry] = error
                 continue
@@ -162,7 +164,8 @@ class Translator:
                 yield self.translate_batch(batch)
                 bar.update(len(batch.lengths))
 
-        groups = group_by_length(lengths, self.batch_size, config.image_size)
+        are_features = [clip.is_features for clip in clips.values()]
+        groups = group_by_length(lengths, are_features, self.batch_size, config.image_size)
         names = [entry.name for entry in clips]
         with progress(None, "translating", total=len(clips), unit="clip", delay=2) as bar:
             translations = run_in_groups(translate_groups, groups, names)
@@ -172,10 +175,12 @@ class Translator:
     @torch.no_grad()
     def translate_batch(self, batch: Batch) -> list[Translation]:
         """F.2 lines 5-8. There is no true sentence to read, so beam search writes one (Sec. A)."""
-        out = self.model(**batch.inputs)
-        sentences = beam_search(
-            self.model, self.tokenizer, out.M, out.mask, self.beams, self.max_new_tokens
-        )
+        device = batch.frames.device.type
+        with torch.autocast(device, torch.bfloat16, enabled=self.model.config.lm_bf16):
+            out = self.model(**batch.inputs)
+            sentences = beam_search(
+                self.model, self.tokenizer, out.M, out.mask, self.beams, self.max_new_tokens
+            )
         return [Translation(self.tokenizer.decode(ids), ids) for ids in sentences]
 
 

@@ -54,8 +54,8 @@ def main(folder: Path, /) -> None:
         sys.exit("error: name a folder that does not exist yet, for the students' copy.")
 
     left_out = shutil.ignore_patterns("__pycache__", "teaching.md", "handout.py", "grade*.py")
-    shutil.copytree(ROOT / "support", folder / "support", ignore=left_out)
-    shutil.copytree(ROOT / "course", folder / "course", ignore=left_out)
+    for name in ("support", "tools", "course"):
+        shutil.copytree(ROOT / name, folder / name, ignore=left_out)
     setup = [ROOT / "requirements.txt", ROOT / ".python-version"]
     for file in [*ROOT.glob("*.py"), *ROOT.glob("course/grade*.py"), *setup]:
         shutil.copy(file, folder)

@@ -1,4 +1,4 @@
-"""Builds the wheel: the scripts and support/, as plain Python in one package, `mmslt`."""
+"""Builds the wheel: the scripts, support/ and tools/, as plain Python in one package, `mmslt`."""
 
 import runpy
 import shutil
@@ -18,7 +18,8 @@ class PackageHook(BuildHookInterface):
         root = Path(self.root)
         package = Path(self.copy.name)
         no_caches = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(root / "support", package / "support", ignore=no_caches)
+        for folder in ("support", "tools"):
+            shutil.copytree(root / folder, package / folder, ignore=no_caches)
         for script in root.glob("*.py"):
             shutil.copy(script, package)
 

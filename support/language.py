@@ -4,6 +4,7 @@ mBART-50, M2M-100, NLLB    </s> lang words </s>
 mBART-25                   lang words </s> lang
 BART                       </s> <s> words </s>
 T5, mT5, ByT5              <pad> words </s>
+decoder-only, in a fork    </s> words </s>
 """
 
 import zlib
@@ -21,6 +22,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from model import LanguageModel
 from support import hub, ranks
 from support.errors import UserError
 from support.reading.clips import Entry
@@ -41,14 +43,18 @@ class Origin:
 
 def load_config(name: str) -> PreTrainedConfig:
     config = hub.load(AutoConfig, name)
-    if config.model_type not in FAMILIES:
+    if LanguageModel is not AutoModelForSeq2SeqLM:  # a fork
+        if config.is_encoder_decoder:
+            raise UserError(f"{name} is an encoder-decoder; this fork takes a decoder-only --lm.")
+    elif config.model_type not in FAMILIES:
         advice = "--lm takes an encoder-decoder: mBART, M2M-100, NLLB, BART or a T5"
+        advice += ", and docs/forking.md has a patch for a decoder-only one"
         raise UserError(f"{name} is a {config.model_type} model; {advice}.")
     return config
 
 
-def load_lm(name: str) -> PreTrainedModel:
-    """A pre-trained encoder-decoder, with its Origin in the attribute `origin`."""
+def load_lm(name: str, bf16: bool = False) -> PreTrainedModel:
+    """A pre-trained language model, with its Origin in the attribute `origin`."""
     config = load_config(name)
 
     # As in mBART, every layer trains in every step.
@@ -58,7 +64,8 @@ def load_lm(name: str) -> PreTrainedModel:
     if not hasattr(config, "max_position_embeddings"):  # T5 has no limit of its own
         config.max_position_embeddings = 1024
 
-    lm = hub.load_model(AutoModelForSeq2SeqLM, name, config=config)
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    lm = hub.load_model(LanguageModel, name, dtype, config=config)
     lm.origin = Origin(fingerprint(lm), frozenset(lm.state_dict()))
     return lm
 
@@ -66,7 +73,7 @@ def load_lm(name: str) -> PreTrainedModel:
 def fingerprint(lm: PreTrainedModel) -> int:
     """A checksum of a few values from each matrix."""
     matrices = [weight.detach() for weight in lm.parameters() if weight.dim() == 2]
-    samples = {matrix[-1, :16].numpy().tobytes() for matrix in matrices}
+    samples = {matrix[-1, :16].float().numpy().tobytes() for matrix in matrices}
     return zlib.crc32(b"".join(sorted(samples)))
 
 
@@ -79,7 +86,11 @@ class Tokenizer:
         self.pad: int = self.inner.pad_token_id
         self.writes_bytes = "ByT5" in type(self.inner).__name__
 
-        if hasattr(self.inner, "src_lang"):
+        # A decoder-only model's tokenizer marks no sentence's end, and may have no padding.
+        self.is_decoder_only = LanguageModel is not AutoModelForSeq2SeqLM
+        if self.is_decoder_only:
+            self.pad = self.eos
+        elif hasattr(self.inner, "src_lang"):
             self.inner.src_lang = self.find_code(name, lang)
         elif self.inner.bos_token and not lang.lower().startswith("en"):  # BART
             cause = f"the tokenizer of {name} has no language {lang!r}"
@@ -104,13 +115,15 @@ class Tokenizer:
     def find_prefix(self) -> list[int]:
         """What the decoder is given before it chooses a word. See the table at the top."""
         marks = self.encode("")
-        if len(marks) == 1:  # T5: </s>
+        if len(marks) == 1:  # T5, and decoder-only: </s>
             return [self.pad]
         if marks[-1] != self.eos:  # mBART-25: </s> lang
             return [marks[-1]]
         return [self.eos, marks[0]]  # the others: lang </s>, or <s> </s>
 
     def encode(self, text: str) -> list[int]:
+        if self.is_decoder_only:
+            return [*self.inner(text, add_special_tokens=False).input_ids, self.eos]
         return self.inner(text).input_ids
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -126,6 +126,7 @@ def differing(a, b):
 def fork(folder, *edits):
     """A copy of the source with these edits: each a file, a text in it, and what replaces it."""
     shutil.copytree(ROOT / "support", folder / "support")
+    shutil.copytree(ROOT / "tools", folder / "tools")
     shutil.copytree(ROOT / "course", folder / "course")
     for file in ROOT.glob("*.py"):
         shutil.copy(file, folder)

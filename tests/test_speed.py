@@ -209,7 +209,7 @@ def test_every_clip_gets_its_own_result_whichever_batches_fail(lengths, batch_si
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(memory, "device_bytes", lambda: 16e9)
-        groups = batching.group_by_length(lengths, batch_size, 224)
+        groups = batching.group_by_length(lengths, [False] * len(lengths), batch_size, 224)
         results = batching.run_in_groups(run, groups, names=[])
     expected = [f"clip {i}" if i in bad else str(i) for i in range(len(lengths))]
     assert [str(result) for result in results] == expected

@@ -1,13 +1,15 @@
-"""Where descriptions come from: a store of ours, or the authors' files."""
+"""Where descriptions come from: a store of ours, the authors' files, or extracted features."""
 
 from pathlib import Path
 
 from support.descriptions import authors
 from support.descriptions.authors import AuthorsDescriptions
+from support.descriptions.extracted import ExtractedDescriptions
 from support.descriptions.store import Store
 from support.errors import UserError
+from support.reading.corpus import Corpus
 
-Descriptions = Store | AuthorsDescriptions
+Descriptions = Store | AuthorsDescriptions | ExtractedDescriptions
 AUTHORS_ENCODER = "bert-base-cased, cls"
 
 
@@ -19,17 +21,21 @@ def find_descriptions(place: Path) -> Descriptions:
     return Store(folder)
 
 
-def open_descriptions(descriptions_from: str | None, out: str) -> Descriptions:
-    """Those of --descriptions-from, or else the run's own."""
+def open_descriptions(corpus: Corpus, descriptions_from: str | None) -> Descriptions:
+    """Those that extracted features come with, or of --descriptions-from, or else the run's own."""
+    if corpus.manifest is not None:
+        return ExtractedDescriptions(corpus.top, corpus.manifest)
     if descriptions_from:
         return find_descriptions(Path(descriptions_from))
-    return find_descriptions(Path(out, "descriptions"))
+    return find_descriptions(Path(corpus.args.out, "descriptions"))
 
 
 def encoder_of(descriptions: Descriptions) -> str:
     """ψ_de and its pooling, which decide what the features mean. The authors' are the paper's."""
     if isinstance(descriptions, AuthorsDescriptions):
         return AUTHORS_ENCODER
+    if isinstance(descriptions, ExtractedDescriptions):
+        return descriptions.encoder
     name = descriptions.settings["encoder"].removeprefix("google-bert/")  # the hub takes both
     return f"{name}, {descriptions.settings['pooling']}"
 

@@ -82,6 +82,12 @@ class Store:
             cause = f"{clip.name} has changed since it was described"
         return UserError(f"{cause}; run describe.py again.")
 
+    def count(self) -> int:
+        """Of its descriptions."""
+        with connect(self.path) as db:
+            [count] = db.execute("SELECT count(text) FROM frames").fetchone()
+        return count
+
     def features(self, clip: Clip) -> np.ndarray:
         """(T, C̄)"""
         with connect(self.path) as db:

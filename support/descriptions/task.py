@@ -9,7 +9,7 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from support import files, hub, ranks
+from support import files, hub, projection, ranks
 from support.console import LEADER, say
 from support.descriptions.authors import AuthorsDescriptions
 from support.descriptions.jobs import Recipe
@@ -118,6 +118,18 @@ class Task:
         say(f"{self.folder} covers {len(clips)} clips, with {new}.")
         limit = f"--max-new-tokens {self.recipe.max_new_tokens}"
         say(f"{writer.cut_texts} of the new descriptions were cut at {limit}.")
+        if self.args.limit and writer.new_texts:
+            self.tell_full_cost(writer)
+
+    def tell_full_cost(self, writer: Writer) -> None:
+        """It takes the rest of the data set to repeat its frames as often as the trial's clips."""
+        store = Store(self.folder)
+        store.check(writer.clips)
+        texts = len({int(i) for ids in store.ids.values() for i in ids})
+        seconds = texts * (writer.text_pace.each + writer.feature_pace.each)
+        disk_bytes = texts * store.path.stat().st_size / store.count()
+        cost = projection.Cost(seconds, disk_bytes)
+        projection.tell_for_one_pass(self.corpus, self.splits(), writer.clips, cost, writer.clips)
 
 
 def prompt_text(prompt: str) -> str:

@@ -15,6 +15,7 @@ from support.descriptions.authors import AuthorsDescriptions
 from support.descriptions.jobs import Description, Job, Recipe, digest, nearest_ids, views
 from support.errors import UserError
 from support.options import changed_names, describe_change
+from support.projection import Pace
 from support.reading.clips import Clip
 
 TABLES = {
@@ -39,6 +40,8 @@ class Writer:
         self.new_texts = 0
         self.cut_texts = 0
         self.new_features = 0
+        self.text_pace = Pace()
+        self.feature_pace = Pace()
 
         earlier = store.stored_settings(db, path)
         if earlier:
@@ -145,6 +148,7 @@ class Writer:
         self.set_texts({row_id: answer.text for row_id, answer in descriptions.items()})
         self.in_flight -= descriptions.keys()
         self.new_texts += len(descriptions)
+        self.text_pace.add(len(descriptions))
         self.cut_texts += sum(answer.is_cut for answer in descriptions.values())
 
     def set_texts(self, texts: dict[int, str]) -> None:
@@ -166,6 +170,7 @@ class Writer:
     def texts_without_features(self, batch_size: int) -> Iterator[tuple[list[int], list[str]]]:
         """Batches of them, each with its ids."""
         ids = self.ids_without_features()
+        self.feature_pace = Pace()
         for start in progress(range(0, len(ids), batch_size), "embedding", unit="batch"):
             batch = ids[start : start + batch_size]
             yield batch, store.select(self.db, "frames", "text", batch)
@@ -175,3 +180,4 @@ class Writer:
         self.db.executemany("INSERT INTO features VALUES (?, ?)", zip(ids, blobs, strict=True))
         self.db.commit()
         self.new_features += len(ids)
+        self.feature_pace.add(len(ids))

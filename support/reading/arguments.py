@@ -8,10 +8,12 @@ from numpy.typing import ArrayLike
 
 from support.errors import UserError
 from support.options import DataOptions
+from support.reading import arrays
 from support.reading.clips import Entry
 from support.reading.corpus import Corpus
 from support.reading.folders import names_in
 from support.reading.images import IMAGE_SUFFIXES
+from support.reading.manifest import manifest_in
 from support.reading.video import VIDEO_SUFFIXES
 
 # Only the first two can be read. The others are refused by name, and not as damaged videos.
@@ -19,7 +21,7 @@ ANNOTATION_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".srt", ".vtt", ".eaf"
 
 
 def entry_for(source: str | Path | ArrayLike, fps: float | None = None) -> Entry:
-    """One clip: a video, a folder of frames, or an array of frames."""
+    """One clip: a video, a folder of frames, a file of features, or an array of frames."""
     if isinstance(source, str | Path):
         return Entry(str(source), Path(source), fps=fps)
 
@@ -33,13 +35,15 @@ def entry_for(source: str | Path | ArrayLike, fps: float | None = None) -> Entry
 def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
     """The rows of a table, the clips in a folder, or else the one clip of this name."""
     path = Path(name)
-    if path.suffix.lower() in ANNOTATION_SUFFIXES or path.stem == "labels":
+    if path.suffix.lower() in ANNOTATION_SUFFIXES or path.stem == "labels" or manifest_in(path):
         corpus = Corpus(replace(args, data=name, limit=None), needs_text=False)
         return corpus.entries(split)
 
     inside = [path / inner for inner in names_in(path)]
     clips = [inner for inner in inside if inner.suffix.lower() in VIDEO_SUFFIXES or inner.is_dir()]
     pictures = [inner for inner in inside if inner.suffix.lower() in IMAGE_SUFFIXES]
+    if not clips and not pictures:
+        clips = [inner for inner in inside if arrays.is_array(inner)]
 
     # A few pictures beside videos are thumbnails. Far more than that are the frames of one clip.
     if not clips or len(pictures) > 10 * len(clips):

@@ -13,10 +13,10 @@ from support import cli
 from support.console import progress, say
 from support.errors import UserError, first_line
 from support.options import DataOptions
-from support.reading.clips import Clip, Entry, read_frames
+from support.reading.clips import Clip, Entry, read_features, read_frames
 from support.reading.corpus import Corpus
 from support.reading.file_cache import open_cache
-from support.reading.opening import Opened, open_entries
+from support.reading.opening import Opened, feature_width, open_entries
 from support.reading.overlaps import listed_twice
 
 
@@ -39,6 +39,9 @@ def summary(split: str, count: int, lengths: list[int]) -> str:
 def decode(clip: Clip) -> None:
     """Read every frame, to find any damage."""
     try:
+        if clip.is_features:
+            read_features(clip, range(clip.frames))
+            return
         for _ in read_frames(clip):
             pass
     except (UserError, OSError) as error:
@@ -97,6 +100,10 @@ def main(argv: list[str]) -> None:
 
     problems = [str(errors[entry]) for entry in entries if entry in errors]
     problems += listed_twice([clips.get(entry, entry) for entry in entries])
+    try:
+        feature_width(list(clips.values()))
+    except UserError as error:
+        problems.append(first_line(error))
     for problem in problems:
         report(problem)
     if problems:

@@ -1,4 +1,4 @@
-"""A clip is a video file, a folder of frames, a part of either, or an array of frames."""
+"""A clip is a video, a folder of frames, a file of features, a part of one, or an array."""
 
 import hashlib
 import math
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from support.errors import UserError, first_line
-from support.reading import images, video
+from support.reading import arrays, images, video
 from support.reading.file_cache import FileCache
 from support.reading.video import WHOLE, Span
 
@@ -32,6 +32,11 @@ class Entry:
     listed_frames: int = 0  # how many frames the annotation says it has, if it says
     other_path: Path | None = None  # a second file that the name could mean
     pixels: np.ndarray | None = None  # uint8 (T, height, width, 3), for a clip in no file
+    footage: tuple[int, int, int] | None = None  # the Stretch that its features were made from
+
+    @property
+    def is_features(self) -> bool:
+        return arrays.is_array(self.path)
 
     def error(self, cause: str) -> UserError:
         """An error that starts with the clip's row, if it has one."""
@@ -54,8 +59,8 @@ class Clip(Entry):
 
     @property
     def extent(self) -> tuple[int, int]:
-        """Its first and last frame in the recording: milliseconds, or in a folder their indices."""
-        scale = (self.fps or 1) if self.path.is_dir() else 1000
+        """Its first and last frame in the recording: a video's milliseconds, or else indices."""
+        scale = (self.fps or 1) if self.path.is_dir() or self.is_features else 1000
         return round(self.times[0] * scale), round(self.times[-1] * scale)
 
     def at_rate(self, fps: float | None) -> list[int]:
@@ -100,6 +105,11 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
     elif path.is_dir():
         paths = folder_paths(entry, cache)
         all_times = np.arange(len(paths)) / (fps or 1)
+    elif path.is_file() and entry.is_features:
+        if entry.span and not fps:
+            raise UserError(f"{path} is a file of features, so its start and end need --fps.")
+        paths = [str(path)]
+        all_times = np.arange(len(arrays.open_array(path))) / (fps or 1)
     elif path.is_file():
         paths = [str(path)]
         all_times = video_times(entry, cache)
@@ -202,6 +212,8 @@ def read_frames(clip: Clip, indices: Sequence[int] | None = None) -> Iterator[np
     if indices is None:
         indices = range(clip.frames)
 
+    if clip.is_features:
+        raise clip.error(f"{clip.path} holds features, and this needs the pictures.")
     if clip.pixels is not None:
         for t in indices:
             yield np.array(clip.pixels[t])
@@ -209,6 +221,12 @@ def read_frames(clip: Clip, indices: Sequence[int] | None = None) -> Iterator[np
         yield from read_from_folder(clip, indices)
     else:
         yield from read_from_video(clip, indices)
+
+
+def read_features(clip: Clip, indices: Sequence[int]) -> np.ndarray:
+    """float32 (len(indices), C)"""
+    first, _ = clip.extent
+    return arrays.read_rows(clip.path, [first + t for t in indices])
 
 
 def read_from_folder(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from support.console import say
 from support.errors import UserError
 from support.options import DataOptions
-from support.reading import annotations, layouts
+from support.reading import annotations, layouts, manifest
 from support.reading.annotations import Row
 from support.reading.clips import Clip, Entry
 from support.reading.file_cache import open_cache
@@ -27,7 +27,12 @@ class Corpus:
         self.args = args
         self.needs_text = needs_text
         self.top = Path(args.data)
-        self.layout, self.files = layouts.recognise(self.top)
+        self.manifest = manifest.manifest_in(self.top)  # only a folder of tools.extract has one
+        if self.manifest is None:
+            self.layout, self.files = layouts.recognise(self.top)
+        else:
+            self.layout = layouts.extracted(self.manifest)
+            self.files = {clip.split: self.top for clip in self.manifest.clips}
         self.finder = Finder()
         self.skipped: list[Entry] = []
         self.has_whole_videos = False  # whether a table has How2Sign's column for them
@@ -99,6 +104,8 @@ class Corpus:
         """A split as its annotation lists it, even in a trial."""
         if split and split not in self.splits:
             raise UserError(f"{self.top} has no {split} split.")
+        if self.manifest is not None:
+            return self.manifest.entries(self.top, split)
         if ALL_SPLITS in self.files:
             file = self.files[ALL_SPLITS]
             rows = [row for row in self.all_rows if split in (None, row.split)]
@@ -180,6 +187,11 @@ class Corpus:
                 clips += opened.clips.values()
                 self.skipped += opened.errors.keys()
         return clips
+
+    def skipped_names(self, split: str) -> list[str]:
+        """Those of the clips that were left out, by `clips` or when the features were extracted."""
+        earlier = self.manifest.skipped.get(split, []) if self.manifest else []
+        return earlier + [entry.name for entry in self.skipped if entry.split == split]
 
     def allow_leaving_out(self, opened: Opened, split: str, scored: bool) -> None:
         """Name the bad clips if they may be left out, and otherwise refuse the split."""

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from support.reading import arrays
 from support.reading.video import VIDEO_SUFFIXES
 from support.splits import SPLIT_WORDS, SPLITS, split_named
 
 HIDDEN = (".", "__MACOSX")  # how the names of hidden files start
+CLIP_SUFFIXES = (*VIDEO_SUFFIXES, arrays.SUFFIX)
 MAX_DEPTH = 8
 MANY = 100  # a folder with so many entries holds clips or frames, and is not searched further
 
@@ -39,20 +41,20 @@ def levels(top: Path) -> Iterator[list[Path]]:
 
 
 def spellings_of(name: str) -> list[str]:
-    """The ways to write a file's name. A video may go without its suffix."""
+    """The ways to write a file's name. A clip may go without its suffix."""
     spelling = unicodedata.normalize("NFC", name)  # macOS stores é as two characters
-    if name.lower().endswith(VIDEO_SUFFIXES):
+    if name.lower().endswith(CLIP_SUFFIXES):
         return [spelling, spelling.rpartition(".")[0]]
     return [spelling]
 
 
 def clips_under(root: Path) -> dict[str, list[Path]]:
-    """The videos and folders at any depth, under each way to write their names."""
+    """The clips' files and the folders at any depth, under each way to write their names."""
     found = defaultdict(list)
     for folder, subfolders, file_names in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(HIDDEN))
-        videos = sorted(name for name in file_names if name.lower().endswith(VIDEO_SUFFIXES))
-        for name in subfolders + videos:
+        clips = sorted(name for name in file_names if name.lower().endswith(CLIP_SUFFIXES))
+        for name in subfolders + clips:
             for spelling in spellings_of(name):
                 found[spelling].append(Path(folder, name))
     return dict(found)
@@ -88,23 +90,28 @@ class Finder:
             return [path]
         spelling = unicodedata.normalize("NFC", path.name)
         names = self.spellings(path.parent).get(spelling, [])
-        return [path.parent / name for name in names]
+        return arrays.without_side_files([path.parent / name for name in names])
 
     def search(self, root: Path, name: str, split: str | None) -> list[Path]:
         """The clips of this name at any depth under `root`, outside the other splits' folders."""
         if root not in self.trees:
             self.trees[root] = clips_under(root)
         paths = self.trees[root].get(unicodedata.normalize("NFC", name), [])
-        return [path for path in paths if not is_of_other_split(path.relative_to(root), split)]
+        paths = [path for path in paths if not is_of_other_split(path.relative_to(root), split)]
+        return arrays.without_side_files(paths)
 
     def find_root(self, cells: set[str], usual: Path, top: Path) -> Path:
-        """The folder where the cells lead to files: the usual one, or else one under `top`."""
+        """The folder where the cells lead to clips: the usual one, or else one under `top`.
+
+        Features count only in the usual one. Elsewhere they may lie beside the videos.
+        """
         first_parts = {cell.partition("/")[0] for cell in cells}
 
         def has_clips(folder: Path) -> bool:
             if first_parts.isdisjoint(self.spellings(folder)):  # a quick way to rule it out
                 return False
-            return any(self.find(folder, cell) for cell in cells)
+            paths = (path for cell in cells for path in self.find(folder, cell))
+            return any(folder == usual or not arrays.is_array(path) for path in paths)
 
         if not cells or has_clips(usual):
             return usual

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from support.errors import UserError
 from support.reading.folders import levels, names_in
+from support.reading.manifest import Manifest
 from support.splits import SPLIT_WORDS, split_named
 
 SPLIT = f"(?P<split>{SPLIT_WORDS})"
@@ -47,6 +48,11 @@ HOW2SIGN = Layout("How2Sign", rf"how2sign_realigned_{SPLIT}\.csv", clips="raw_vi
 LABEL_FILES = Layout("label files", rf"labels\.{SPLIT}")
 
 LAYOUTS = [OWN_TABLES, PHOENIX14T, CSL_DAILY, HOW2SIGN, LABEL_FILES]  # the first that fits is taken
+
+
+def extracted(manifest: Manifest) -> Layout:
+    """That of tools.extract. It is not searched for, because it may lie inside another data set."""
+    return Layout("extracted features", "", lang=manifest.lang, fps=manifest.frame_rate)
 
 
 def recognise(top: Path) -> tuple[Layout, dict[str, Path]]:

@@ -24,7 +24,7 @@ class Notices:
         self.resampled: set[Clip] = set()
         self.reshaped: set[Clip] = set()
 
-    def tell(self, clip: Clip, recorded: Shape) -> None:
+    def tell(self, clip: Clip, recorded: Shape | None) -> None:
         changes = []
 
         rate = self.config.frame_rate
@@ -35,8 +35,8 @@ class Notices:
                 changes.append(f"resampled {counts}, at {rate:g} a second")
             self.resampled.add(clip)
 
-        shape = training_shape(recorded, clip, self.config)
-        if shape != recorded:
+        shape = recorded and training_shape(recorded, clip, self.config)  # features have none
+        if shape and recorded and shape != recorded:
             if not self.reshaped:
                 how = "padded" if shape.width > recorded.width else "cropped"
                 before = f"{recorded.width}x{recorded.height}"

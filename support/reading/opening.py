@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from support.console import progress
 from support.errors import UserError
+from support.reading import arrays
 from support.reading.clips import Clip, Entry, open_clip
 from support.reading.file_cache import FileCache
 
@@ -33,3 +34,19 @@ def open_entries(entries: Sequence[Entry], cache: FileCache | None = None) -> Op
         else:
             opened.clips[entry] = clip
     return opened
+
+
+def feature_width(clips: Sequence[Clip]) -> int | None:
+    """C, if the clips are features, and None if they are pictures. They must all be alike."""
+    first_with: dict[int | None, Clip] = {}
+    for clip in clips:
+        width = arrays.open_array(clip.path).shape[1] if clip.is_features else None
+        first_with.setdefault(width, clip)
+
+    if len(first_with) > 1:
+        kinds = []
+        for width, clip in list(first_with.items())[:2]:
+            kinds.append(f"{clip.path} has {f'{width} features a frame' if width else 'pictures'}")
+        rule = "the clips must all be pictures, or all be features (T, C) with one C"
+        raise UserError(f"{' and '.join(kinds)}; {rule}.")
+    return next(iter(first_with), None)

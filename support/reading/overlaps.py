@@ -19,6 +19,8 @@ class Stretch(NamedTuple):
 
 def stretch_of(clip: Clip) -> Stretch:
     """A clip that was opened without its checksums is known by its file."""
+    if clip.footage is not None:
+        return Stretch(*clip.footage)
     recording = clip.recording or hash(file_identity(clip.path))
     return Stretch(recording, *clip.extent)
 

@@ -19,6 +19,7 @@ from support import files
 from support.errors import UserError
 from support.runs import authors
 from support.runs.header import FORMAT, Header, from_format_1
+from support.runs.record import Record
 
 PATHS = ("lm", "data", "frames", "descriptions_from")  # the settings that may name a folder
 ZIP_SIGNATURE = b"PK\3\4"  # torch.save writes a zip file
@@ -33,6 +34,14 @@ class Checkpoint:
     @property
     def is_authors(self) -> bool:
         return self.header.format is None
+
+    @property
+    def records(self) -> list[Record]:
+        """How its weights were trained. The authors' and earlier releases' files do not say."""
+        if self.header.training:
+            return [Record(**stored) for stored in self.header.training]
+        seed = self.header.settings.get("seed")
+        return [Record(self.header.stage, seed, weights=checksum(self.tensors))]
 
     @classmethod
     def read(cls, path: str | Path, stage: str | None = None) -> "Checkpoint":

@@ -45,6 +45,8 @@ class Header:
     encoder: str | None = None  # the ψ_de whose features it was trained with, if that is known
     round_trip: float | None = None  # the BLEU-4 of its training sentences through the tokenizer
     trial: int | None = None  # the --limit of this run, or of one that it started from
+    # The runs that made these weights, this one last, each as a record.py's Record.
+    training: list[dict[str, Any]] = field(default_factory=list)
 
     progress: Progress | None = None  # None in the authors' checkpoint, and in a best of format 1
     epoch: int = 0

@@ -1,17 +1,21 @@
 """What makes a run this run: its settings, its data, and the weights that it started from."""
 
 import json
+import os
 import zlib
 from dataclasses import asdict, fields
 
 from model import Config
 from support.descriptions.store import NOT_FITTED
+from support.descriptions.task import PROMPTS
 from support.errors import UserError
 from support.options import changed_names, describe_change
+from support.runs import record
 from support.runs.checkpoint import PATHS, Checkpoint, unknown_setting
 from support.runs.header import PARENT, Settings
 from support.runs.options import RunOptions
 from support.runs.parent import Parent
+from support.runs.record import Record
 from support.runs.seen import Seen
 from support.runs.training_data import TrainingData
 
@@ -20,14 +24,22 @@ MAY_CHANGE = {
     *PATHS,
     *("out", "checkpoint", "init_from", "columns", "skip_bad_clips"),
     *("workers", "precision", "chunk_frames", "compile"),
-    *("save_minutes", "tensorboard", "log_every"),
+    *("save_minutes", "tensorboard", "log_every", "eval_every"),
+}
+# The flags that a Record has in another form, or that cannot change a result.
+NOT_RECORDED = {
+    *PATHS,
+    *("out", "checkpoint", "columns", "fps", "lang", "skip_bad_clips", "limit", "seed"),
+    *("workers", "compile", "save_minutes", "tensorboard", "log_every", "inherited"),
 }
 DESCRIBED = "describe.py's settings"
 START_AGAIN = "choose another --out, or rename that folder to start again"
 
 
 class Lineage:
-    def __init__(self, args: RunOptions, data: TrainingData, parent: Parent | None) -> None:
+    def __init__(
+        self, args: RunOptions, data: TrainingData, parent: Parent | None, lm_checksum: int
+    ) -> None:
         self.args = args
 
         # The flags, over what the data has decided.
@@ -53,12 +65,23 @@ class Lineage:
 
         # Later commands inherit the rate that was used. An inherited one may have been overridden.
         if args.fps is not None:
-            self.settings["fps"] = data.fps
+            self.settings["fps"] = data.corpus.fps
 
         # What evaluate.py must say beside a score, from this run and those before it.
-        before = parent.checkpoint.header if parent else None
-        self.seen = Seen.by(before).plus("train", data.train).plus("dev", data.dev)
-        self.trial = args.limit or (before.trial if before else None)
+        self.seen = Seen.by(None)
+        self.trial = args.limit
+        if data.corpus.manifest is not None:
+            self.trial = self.trial or data.corpus.manifest.limit
+        earlier_headers = [parent.checkpoint.header] if parent else []
+        if data.extractor is not None:
+            earlier_headers.append(data.extractor.header)
+        for header in earlier_headers:
+            self.seen = self.seen.joined(Seen.by(header))
+            self.trial = self.trial or header.trial
+        self.seen = self.seen.plus("train", data.train).plus("dev", data.dev)
+
+        self.records = parent.checkpoint.records if parent else []
+        self.records.append(record_of(args, data, lm_checksum))
         self.round_trip = data.round_trip
         self.encoder = data.encoder
 
@@ -77,6 +100,10 @@ class Lineage:
 
         both = saved.header.ancestors + self.ancestors
         self.ancestors = list(dict.fromkeys(both))  # in order, and each once
+
+        # What the run began from stays as it was, even if another file now stands in for that.
+        if saved.header.training:
+            self.records[:-1] = saved.records[:-1]
 
     def identity_of(self, saved: Checkpoint) -> Settings:
         """A run from before a flag was added has that flag's default."""
@@ -101,6 +128,46 @@ class Lineage:
             advice = f"go on as it began with {flag} {saved.path}, {START_AGAIN}"
         cause = f"{saved.path.parent} holds a run with other settings ({'; '.join(changes)})"
         return UserError(f"{cause}; {advice}.")
+
+
+def record_of(args: RunOptions, data: TrainingData, lm_checksum: int) -> Record:
+    defaults = asdict(type(args)())
+    network_flags = {field.name for field in fields(Config)}
+    network = {}
+    flags = {}
+    for name, value in asdict(args).items():
+        if name in NOT_RECORDED or value == defaults[name]:
+            continue
+        if name in network_flags:
+            network[name] = value
+        else:
+            flags[name] = value
+    if args.init_from:  # whose own records say what it is
+        flags["init_from"] = True
+
+    described = None
+    if data.descriptions is not None:
+        described = dict(data.descriptions.settings)
+        for number, prompt in PROMPTS.items():
+            if described.get("prompt") == prompt:
+                described["prompt"] = number
+
+    clips = data.train + data.dev
+    return Record(
+        stage=args.stage,
+        seed=args.seed,
+        network=network,
+        flags=flags,
+        described=described,
+        features=args.video and clips[0].is_features,
+        lm=args.lm,
+        lm_checksum=lm_checksum,
+        data=os.path.abspath(args.data),
+        clips_checksum=json_checksum([data.config.frame_rate, *(clip.stamp for clip in clips)]),
+        sentences_checksum=json_checksum([data.lang, *(clip.text for clip in clips)]),
+        commit=record.commit(),
+        code_checksum=record.code_checksum(),
+    )
 
 
 def json_checksum(value: object) -> int:

@@ -58,7 +58,8 @@ class Log:
     ) -> None:
         epoch = len(reached.history)
         rewrite(self.folder / "log.jsonl", reached.history)
-        self.add_row(reached.step, dev, epoch=epoch, examples=examples)
+        if dev:
+            self.add_row(reached.step, dev, epoch=epoch, examples=examples)
 
         scores = ", ".join(f"{name} {value:.3f}" for name, value in (losses | dev).items())
         mark = " (best)" if is_best else ""

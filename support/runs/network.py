@@ -40,7 +40,7 @@ def load_network(
     config = replace(config, imagenet=False)  # ψ_vis is about to be loaded
     check_backbone(config)
 
-    model = MMSLT(config, load_lm(config.lm))
+    model = MMSLT(config, load_lm(config.lm, config.lm_bf16))
     tokenizer = Tokenizer(config.lm, lang)
     if "vocab" in checkpoint.tensors:
         restrict_vocabulary(model, tokenizer, checkpoint.tensors["vocab"])
@@ -68,9 +68,9 @@ def check_lm_is_there(checkpoint: Checkpoint) -> None:
 
 def check_backbone(config: Config) -> None:
     """Refuse a backbone that does not exist, or a ResNet whose weights cannot be downloaded."""
-    if not config.video:
-        return
     name = config.backbone
+    if not config.video or config.feature_width is not None:
+        return
     with hub.loading(f"the backbone {name}"):
         if name.startswith("timm/"):
             import timm  # only here, because the paper's network does not need it

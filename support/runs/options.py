@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
+import torch
+
 from model import NetworkOptions
+from support import ranks
 from support.errors import UserError
 from support.options import DataOptions, SearchOptions, require_not_negative, require_positive
 
@@ -44,8 +47,15 @@ class RunOptions(NetworkOptions, DataOptions):
         require_not_negative(self, "seed", "workers", "save_minutes")
         if self.image_size < 32:
             raise UserError("--image-size must be at least 32.")
+        if self.lm_bf16 and self.precision not in ("auto", "bf16"):
+            raise UserError("--lm-bf16 computes in bf16, so leave out --precision.")
         if not self.video and (self.mapper or not self.descriptions):
             raise UserError("--no-video needs --no-mapper, and descriptions to translate from.")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of autocast."""
+        return ranks.autocast_type("bf16" if self.lm_bf16 else self.precision)
 
     def last_checkpoint(self) -> Path:
         return self.folder(self.stage) / "last.safetensors"

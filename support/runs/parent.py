@@ -5,6 +5,7 @@ from support.console import say
 from support.errors import UserError
 from support.runs import weights
 from support.runs.checkpoint import Checkpoint, checksum
+from support.runs.extractor import Extractor
 from support.runs.options import RunOptions
 from support.runs.parts import part_of, parts_that_differ
 
@@ -26,17 +27,19 @@ class Parent:
             self.acceptable_checksums = [checksum(checkpoint.tensors)]
         self.checksum = self.acceptable_checksums[-1]  # of the weights that it has now
 
-    def load_into(self, model: MMSLT, encoder: str | None) -> None:
-        """All of stage 1 must fit the model. `encoder` is the ψ_de of the new run."""
+    def load_into(self, model: MMSLT, encoder: str | None, extractor: Extractor | None) -> None:
+        """All of stage 1 must fit the model. The last two made the new run's D and V."""
         if self.is_warm_start:
-            self.load_same_parts(model, encoder)
+            self.load_same_parts(model, encoder, extractor)
         else:
             self.changed = weights.load(self.checkpoint, model)
 
-    def load_same_parts(self, model: MMSLT, encoder: str | None) -> None:
+    def load_same_parts(
+        self, model: MMSLT, encoder: str | None, extractor: Extractor | None
+    ) -> None:
         """A part, such as psi_vis, is taken whole or is left new."""
         path = self.checkpoint.path
-        differing = parts_that_differ(self.checkpoint, model, encoder)
+        differing = parts_that_differ(self.checkpoint, model, encoder, extractor)
         stored = weights.stored_weights(self.checkpoint, model)
 
         wanted = {part_of(name) for name in weights.to_save(model)}

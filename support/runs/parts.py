@@ -4,6 +4,7 @@ from model import MMSLT, Config
 from support.options import fields_of
 from support.runs import weights
 from support.runs.checkpoint import Checkpoint
+from support.runs.extractor import Extractor, visual_checksum
 
 
 def part_of(name: str) -> str:
@@ -15,11 +16,14 @@ def part_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def parts_that_differ(checkpoint: Checkpoint, model: MMSLT, encoder: str | None) -> set[str]:
+def parts_that_differ(
+    checkpoint: Checkpoint, model: MMSLT, encoder: str | None, extractor: Extractor | None
+) -> set[str]:
     """A part differs if its own settings do, or if it is fed by a part that differs.
 
-    `encoder` is the ψ_de of the new run. Equal shapes prove nothing: ResNet34 has every tensor of
-    ResNet18. But they are all that is known of a fork's own part.
+    `encoder` is the ψ_de of the new run, and `extractor` the ψ_vis of its features. Equal shapes
+    prove nothing: ResNet34 has every tensor of ResNet18. But they are all that is known of a
+    fork's own part.
     """
     old = Config(**fields_of(Config, checkpoint.header.settings))
     new = model.config
@@ -28,6 +32,10 @@ def parts_that_differ(checkpoint: Checkpoint, model: MMSLT, encoder: str | None)
     if not is_same_lm(checkpoint, model):
         differing |= {"psi_enc", "psi_dec", "lm"}
     if old.backbone != new.backbone or old.video != new.video:
+        differing.add("psi_vis")
+    if old.feature_width != new.feature_width:
+        differing.add("psi_vis")
+    if extractor is not None and extractor.checksum != visual_checksum(checkpoint.tensors):
         differing.add("psi_vis")
 
     # ψ_dm goes from V to D. A checkpoint from before format 3 does not say what its D was.

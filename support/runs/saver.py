@@ -1,7 +1,9 @@
 """A run's two checkpoints: best.safetensors, and last.safetensors, from which it resumes."""
 
+import json
 import math
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 from torch import Tensor
@@ -71,8 +73,18 @@ class Saver:
             checkpoint.write(self.last_path, with_optimizers, header)
             if is_best:
                 checkpoint.write(self.best_path, tensors, self.header(reached, score, stateful={}))
+        self.write_settings()
         self.saved_at = time.monotonic()
         return is_best
+
+    def write_settings(self) -> None:
+        """settings.json is for people to read. Every command takes them from the checkpoints."""
+        if LEADER:
+            training = [asdict(record) for record in self.lineage.records]
+            content = {"stage": self.args.stage, "commit": training[-1]["commit"]}
+            content |= self.lineage.settings | {"training": training}
+            text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+            files.write(self.folder / "settings.json", text.encode(errors="backslashreplace"))
 
     def header(
         self, reached: Progress, score: float | None, stateful: dict[str, Stateful]
@@ -85,6 +97,7 @@ class Saver:
             encoder=self.lineage.encoder,
             round_trip=self.lineage.round_trip,
             trial=self.lineage.trial,
+            training=[asdict(record) for record in self.lineage.records],
             progress=reached,
             epoch=len(reached.history),
             score=score,
@@ -113,9 +126,10 @@ class Saver:
         score = last.header.score
         last_is_best = score is not None and score == last.header.best_score
         best_is_current = best is not None and best.header.epoch == len(reached.history)
+        had_a_best = bool(reached.history) and last.header.best_score != -math.inf
         if last_is_best and not best_is_current:  # `best` was deleted, or not yet written
             self.save(reached, score)
-        elif reached.history and best is None:
+        elif had_a_best and best is None:
             raise UserError(
                 f"{self.folder} lacks its best.safetensors; put it back, or copy last.safetensors "
                 "to that name, to choose only among the epochs from there on."

@@ -30,6 +30,18 @@ class Seen:
             footage[split] = [Stretch(*numbers) for numbers in stretches]
         return cls(footage, header.seen)
 
+    def joined(self, other: "Seen") -> "Seen":
+        footage = {}
+        for split in self.footage.keys() | other.footage.keys():
+            footage[split] = merged(self.footage.get(split, []) + other.footage.get(split, []))
+        if self.stamps is None or other.stamps is None:
+            return Seen(footage, None)
+
+        stamps = {}
+        for split in self.stamps.keys() | other.stamps.keys():
+            stamps[split] = sorted({*self.stamps.get(split, []), *other.stamps.get(split, [])})
+        return Seen(footage, stamps)
+
     def plus(self, split: str, clips: Sequence[Clip]) -> "Seen":
         stretches = [stretch_of(clip) for clip in clips]
         footage = self.footage | {split: merged(self.footage.get(split, []) + stretches)}
@@ -45,7 +57,7 @@ class Seen:
         return sum(clip.stamp in stamps or shares_frames(clip, stretches) for clip in clips)
 
     def can_tell(self, clips: Sequence[Clip]) -> bool:
-        """Whether `count` misses none of them. A stamp does not show that two ranges overlap."""
+        """Whether `count` misses none of them. A stamp shows only the very same file or range."""
         if self.stamps is None:
             return False
-        return not any(self.stamps.values()) or not any(clip.span for clip in clips)
+        return not any(self.stamps.values()) or not any(clip.span or clip.footage for clip in clips)

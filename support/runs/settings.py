@@ -16,7 +16,9 @@ from support.console import say
 from support.errors import UserError
 from support.options import DataOptions, TranslationOptions, flag
 from support.reading.annotations import parse_columns
+from support.runs import extractor
 from support.runs.checkpoint import PATHS, Checkpoint
+from support.runs.extractor import Extractor
 from support.runs.network import check_lm_is_there
 from support.runs.options import RunOptions, Stage2Options
 from support.runs.parent import Parent
@@ -30,8 +32,10 @@ def settle_stage_1[Args: RunOptions](
 ) -> tuple[Args, Parent | None]:
     """The options of pretrain.py, and the checkpoint of --init-from, if that is given."""
     args = cli.parse(options, argv, doc)
+    typed = cli.typed_flags(argv)
     if args.init_from:
-        return settle_warm_start(args, cli.typed_flags(argv))
+        return settle_warm_start(args, typed)
+    args = inherit_extraction(args, typed)
     args.check()
     return args, None
 
@@ -45,6 +49,7 @@ def settle_stage_2[Args: Stage2Options](
     if args.init_from:
         return settle_warm_start(args, typed)
     if args.from_scratch:
+        args = inherit_extraction(args, typed)
         args.check()
         return args, None
 
@@ -52,6 +57,7 @@ def settle_stage_2[Args: Stage2Options](
     args = inherit_network(args, typed, checkpoint)
     args = inherit(args, typed, checkpoint.header.settings, ["seed", "skip_bad_clips"])
     args = inherit_data(args, typed, checkpoint)
+    args = inherit_extraction(args, typed)
     args.check()
     return args, Parent(checkpoint, args)
 
@@ -60,6 +66,7 @@ def settle_warm_start[Args: RunOptions](args: Args, typed: set[str]) -> tuple[Ar
     """--init-from hands down its network, and nothing about its data."""
     checkpoint = Checkpoint.read(str(args.init_from))
     args = inherit_network(args, typed, checkpoint)
+    args = inherit_extraction(args, typed)
     args.check()
     return args, Parent(checkpoint, args)
 
@@ -106,13 +113,31 @@ def inherit_network[Args: RunOptions](args: Args, typed: set[str], checkpoint: C
     return inherit(args, typed, checkpoint.header.settings, NETWORK)
 
 
-def inherit_data[Args: DataOptions](args: Args, typed: set[str], checkpoint: Checkpoint) -> Args:
+def inherit_extraction[Args: RunOptions](args: Args, typed: set[str]) -> Args:
+    """tools.extract has settled the ψ_vis and the descriptions of its features."""
+    found = Extractor.of(Path(args.data))
+    if found is None:
+        return args
+
+    settled = {name: found.header.settings[name] for name in extractor.FLAGS}
+    settled |= {"descriptions_from": None, "frames": None}
+    for name, value in settled.items():
+        if name in typed and getattr(args, name) != value:
+            cause = f"{flag(name, getattr(args, name))} cannot change the features in {args.data}"
+            raise UserError(f"{cause}; leave it out, or give it to tools.extract.")
+    return replace(args, **settled)
+
+
+def inherit_data[Args: DataOptions](
+    args: Args, typed: set[str], checkpoint: Checkpoint, descriptions: bool = True
+) -> Args:
     settings = checkpoint.header.settings
+    names = [name for name in DATA if descriptions or name != "descriptions_from"]
     if "data" in typed and not is_same("data", args.data, settings.get("data")):
-        names = [name for name in DATA if name != "frames"]  # other data has its own clips
+        names.remove("frames")  # other data has its own clips
         return inherit_for_other_data(args, typed, checkpoint, names)
 
-    args = inherit(args, typed, settings, DATA)
+    args = inherit(args, typed, settings, names)
     if args.columns == settings.get("columns"):
         # That run may have inherited them from one on other data, so the usual ones are tried too.
         args = replace(args, inherited=frozenset({"columns"}))

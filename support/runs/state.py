@@ -18,7 +18,7 @@ from model import MMSLT
 from support import files, ranks
 from support.console import LEADER, say
 from support.errors import UserError, is_out_of_memory
-from support.runs import optimizers
+from support.runs import optimizers, trial
 from support.runs.diagnostics import PICTURE_FILE, Picture
 from support.runs.lineage import Lineage
 from support.runs.log import Example, Log
@@ -39,7 +39,7 @@ def open_state(
     `stateful` has the optimisers, schedulers and scalers to save and restore with the model.
     """
     optimizers.check_weights_are_saved(stateful, model)
-    lineage = Lineage(args, data, parent)
+    lineage = Lineage(args, data, parent, model.lm.origin.fingerprint)
     saver = Saver(args, model, stateful, lineage, changed=parent.changed if parent else set())
     steps_per_epoch = len(data.train) // args.batch_size
     steps = args.epochs * steps_per_epoch
@@ -65,11 +65,13 @@ def open_state(
 
     ranks.wait_for_first()  # no rank goes on before the files are there
     say(f"{args.stage} has finished. The best epoch is in {saver.best_path}.")
+    if args.limit:
+        trial.tell_full_cost(args, data, model, state.timings)
 
 
 def announce(args: RunOptions, parent: Parent | None, step: int, steps: int) -> None:
     shares = f"{ranks.SIZE} x {args.batch_size // ranks.SIZE}"
-    hardware = f"{ranks.device().type}, {ranks.autocast_type(args.precision)}"
+    hardware = f"{ranks.device().type}, {args.dtype}"
     say(f"{args.stage}: global batch {args.batch_size} = {shares} ({hardware}).")
 
     origin = "the initial weights"
@@ -98,6 +100,7 @@ class State:
         self.log = Log(args)
         self.stop = StopRequest()
         self.pace = Pace()
+        self.timings = trial.Timings()
         self.reached = saver.resume()
         self.in_dev_pass = False
 
@@ -116,6 +119,8 @@ class State:
         return self.step - self.epoch * self.steps_per_epoch
 
     def start(self) -> None:
+        if self.step == 0:
+            self.saver.write_settings()
         self.start_clocks()
         if self.steps_in_this_epoch == self.steps_per_epoch:  # it had stopped in the dev pass
             self.start_dev_pass()
@@ -123,6 +128,7 @@ class State:
     def start_clocks(self) -> None:
         self.stepped_at = time.monotonic()  # the end of the last update
         self.waiting_since = self.stepped_at  # when the loop went on to ask for the next batch
+        self.waited = 0.0  # for the latest batch
 
     def start_dev_pass(self) -> None:
         self.in_dev_pass = True
@@ -130,7 +136,8 @@ class State:
 
     def start_step(self) -> None:
         """The batch has arrived."""
-        self.pace.waiting_seconds += time.monotonic() - self.waiting_since
+        self.waited = time.monotonic() - self.waiting_since
+        self.pace.waiting_seconds += self.waited
 
     def end_step(self, losses: dict[str, Tensor]) -> None:
         """Count a step, and log and save if that is due. After a signal, save and stop."""
@@ -168,6 +175,8 @@ class State:
         self.stepped_at = now
         self.pace.steps += 1
         self.pace.seconds += seconds
+        if self.args.limit:
+            self.timings.steps.append(trial.Step(self.epoch, self.waited, seconds - self.waited))
 
         reached = self.reached
         reached.step += 1
@@ -198,21 +207,27 @@ class State:
             if torch.as_tensor(value).isfinite().all():
                 continue
             advice = f"rename {self.saver.folder} and start again with a lower --lr"
-            if ranks.autocast_type(self.args.precision) != torch.float32:
+            if self.args.dtype != torch.float32 and not self.args.lm_bf16:
                 advice = f"go on from the last save with --precision fp32, or {advice}"
             raise UserError(f"{name} is not finite by step {self.step}; {advice}.")
 
     def end_epoch(
         self,
         dev: dict[str, float],
-        score: float,
+        score: float | None,
         examples: Sequence[Example] = (),
         picture: Picture | None = None,
     ) -> None:
-        """Log the dev scores, and save. The epoch with the highest `score` is kept as the best."""
+        """Log the dev scores, and save. The epoch with the highest `score` is kept as the best.
+
+        An epoch without a dev pass has no scores.
+        """
         self.check_finite(dev)
         self.stop.defer_interrupts()
         self.in_dev_pass = False
+        ended_at = time.monotonic()
+        if dev:
+            self.timings.dev_seconds.append(ended_at - self.waiting_since)
 
         reached = self.reached
         losses = self.mean_losses()
@@ -226,4 +241,5 @@ class State:
         if is_best and picture is not None and LEADER:
             files.write(self.saver.folder / PICTURE_FILE, json.dumps(asdict(picture)))
         self.log.add_epoch(reached, losses, dev, examples, is_best)
+        self.timings.save_seconds.append(time.monotonic() - ended_at)
         self.start_clocks()

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 
 from model import Config, NetworkOptions
 from support import ranks
@@ -13,9 +14,11 @@ from support.language import Tokenizer, load_config
 from support.options import fields_of
 from support.reading.clips import Clip
 from support.reading.corpus import Corpus
+from support.reading.opening import feature_width
 from support.reading.overlaps import listed_twice
 from support.reading.shapes import typical_aspect
 from support.runs.checkpoint import read_header
+from support.runs.extractor import Extractor
 from support.runs.network import check_backbone
 from support.runs.options import RunOptions
 from support.runs.parent import Parent
@@ -27,11 +30,12 @@ class TrainingData:
     train: list[Clip]
     dev: list[Clip]
     descriptions: Descriptions | None
+    corpus: Corpus
+    extractor: Extractor | None  # the ψ_vis that made the clips, if they are from tools.extract
     encoder: str | None  # the ψ_de of these descriptions, or else of the parent's
     round_trip: float  # the BLEU-4 of the training sentences, through the tokenizer and back
     lang: str
-    fps: float | None  # of its folders of frames
-    config: Config  # the network's flags, and the three settings that this data decides
+    config: Config  # the network's flags, and the settings that this data decides
 
 
 def open_training_data(
@@ -51,11 +55,12 @@ def open_training_data(
 
 def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> TrainingData:
     options = fields_of(NetworkOptions, vars(args))
-    # ImageNet's weights are not fetched only to be replaced by those of stage 1, or of this run.
+    extractor = Extractor.of(Path(args.data)) if args.video else None
+
+    # ImageNet's weights are not fetched only to be replaced by others.
     follows_stage_1 = parent is not None and not args.init_from
-    if follows_stage_1 or args.is_resumed():
+    if follows_stage_1 or args.is_resumed() or extractor is not None:
         options["imagenet"] = False
-    check_backbone(Config(**options))
     load_config(args.lm)  # to refuse a model of another kind before any work
 
     corpus = Corpus(args)
@@ -65,6 +70,16 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
     dev = [clip for clip in clips if clip.split == "dev"]
     if len(train) < args.batch_size:
         raise UserError(f"{len(train)} training clips are less than one batch; lower --batch-size.")
+
+    # Features from elsewhere have no ψ_vis behind them, so the network gets none.
+    are_features = feature_width(clips) is not None
+    own_width = feature_width(clips[:1]) if args.video and extractor is None else None
+    if own_width and parent is None and args.backbone != Config.backbone:
+        raise UserError("the clips are features already, so leave out --backbone.")
+    check_backbone(Config(**options, feature_width=own_width))
+    if parent is not None and follows_stage_1:
+        check_stage_1_reads(parent, args, own_width, extractor)
+
     twice = listed_twice(clips)
     if twice:
         say(f"{len(twice)} clips are listed twice, such as {twice[0]}.")
@@ -79,8 +94,10 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
         aspect = earlier.get("aspect")
     else:
         frame_rate = typical_rate(train)
-        aspect = typical_aspect(corpus.all_entries("train"))  # as describe.py finds it
-    if frame_rate is None:
+        aspect = extractor.header.settings["aspect"] if extractor else None
+        if not are_features:
+            aspect = typical_aspect(corpus.all_entries("train"))  # as describe.py finds it
+    if frame_rate is None and not are_features:
         say(
             "The clips' frame rate is not known, so this model will resample no video; "
             "a new run can be given --fps."
@@ -90,7 +107,10 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
     width = Config.description_width
     encoder = parent.checkpoint.header.encoder if parent else None
     if with_descriptions:
-        descriptions = open_descriptions(args.descriptions_from, args.out)
+        if are_features and corpus.manifest is None and not args.descriptions_from:
+            advice = "add --no-descriptions, or give the authors' files with --descriptions-from"
+            raise UserError(f"the clips are features, which cannot be described; {advice}.")
+        descriptions = open_descriptions(corpus, args.descriptions_from)
         descriptions.check(clips)
         if follows_stage_1:
             check_encoder(descriptions, trained_with=encoder)
@@ -102,8 +122,30 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
     elif parent is not None:
         width = parent.checkpoint.header.settings.get("description_width", width)
 
-    config = Config(**options, description_width=width, frame_rate=frame_rate, aspect=aspect)
-    return TrainingData(train, dev, descriptions, encoder, round_trip, lang, corpus.fps, config)
+    config = Config(
+        **options,
+        description_width=width,
+        frame_rate=frame_rate,
+        aspect=aspect,
+        feature_width=own_width,
+    )
+    return TrainingData(
+        train, dev, descriptions, corpus, extractor, encoder, round_trip, lang, config
+    )
+
+
+def check_stage_1_reads(
+    parent: Parent, args: RunOptions, own_width: int | None, extractor: Extractor | None
+) -> None:
+    """Stage 1's mapper and adapter know only the V that they were trained on."""
+    stage_1 = parent.checkpoint
+    settings = stage_1.header.settings
+    if settings.get("feature_width") != own_width:
+        cause = f"{stage_1.path} was trained on another kind of clips than those in {args.data}"
+        raise UserError(f"{cause}; run pretrain.py on these.")
+    if extractor is not None and not extractor.is_in(stage_1.tensors, settings):
+        cause = f"the features in {args.data} are not from the ψ_vis of {stage_1.path}"
+        raise UserError(f"{cause}; run pretrain.py on them, or extract with that --checkpoint.")
 
 
 def typical_rate(clips: list[Clip]) -> float | None:

@@ -21,7 +21,7 @@ def warm_start(
     if args.is_resumed():  # its own weights will replace these
         return
     if parent is not None:
-        parent.load_into(model, data.encoder)
+        parent.load_into(model, data.encoder, data.extractor)
     if not start_at_mean or model.psi_dm is None or data.descriptions is None:
         return
     if parent is not None and "psi_dm" in parent.taken:

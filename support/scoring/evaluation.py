@@ -1,10 +1,12 @@
 """The evaluation of a checkpoint on a split: its clips, what the model has seen, and its files."""
 
 import json
+import time
+import zlib
 from dataclasses import replace
 
 from model import MMSLT
-from support import files, ranks
+from support import files, projection, ranks
 from support.console import LEADER, say
 from support.descriptions.sources import Descriptions, check_encoder, open_descriptions
 from support.language import Tokenizer
@@ -42,13 +44,15 @@ class Evaluation[Options: EvaluationOptions]:
     def load_network(self) -> tuple[MMSLT, Tokenizer]:
         clips = f"{len(self.clips)} {self.split} clips of {self.args.data}"
         say(f"Translating {clips} with {self.checkpoint.path}.")
-        return load_network(self.checkpoint, self.args.lm, self.lang, self.args.fit)
+        network = load_network(self.checkpoint, self.args.lm, self.lang, self.args.fit)
+        self.loaded_at = time.monotonic()
+        return network
 
     def descriptions_for(self, model: MMSLT) -> Descriptions | None:
         """Only a model without a mapper needs them (Table 3, rows 2 and 4)."""
         if model.config.mapper or not model.config.descriptions:
             return None
-        descriptions = open_descriptions(self.args.descriptions_from, self.args.out)
+        descriptions = open_descriptions(self.corpus, self.args.descriptions_from)
         check_encoder(descriptions, trained_with=self.checkpoint.header.encoder)
         descriptions.check(self.clips)
         return descriptions
@@ -59,6 +63,7 @@ class Evaluation[Options: EvaluationOptions]:
         earlier_splits = SPLITS[: SPLITS.index(self.split)]
         counts = {split: seen.count(split, self.clips) for split in earlier_splits}
         changed = notices.count()
+        records = self.checkpoint.records
         return Provenance(
             seen=counts if seen.can_tell(self.clips) else None,
             resampled=changed.resampled,
@@ -73,15 +78,34 @@ class Evaluation[Options: EvaluationOptions]:
             step=header.progress.step if header.progress else None,
             weights=header.ancestors[-1] if header.ancestors else None,
             stage_1=header.ancestors[0] if header.ancestors else None,
-            skipped=[entry.name for entry in self.corpus.skipped],
+            skipped=self.corpus.skipped_names(self.split),
             checkpoint=str(self.checkpoint.path),
+            clips_checksum=zlib.crc32(repr([clip.stamp for clip in self.clips]).encode()),
+            trial=self.limit or header.trial,
+            epochs_done=self.epochs_done(),
+            features=any(record.features for record in records),
+            seed=records[-1].seed,
+            commit=records[-1].commit,
+            training=records,
         )
+
+    @property
+    def limit(self) -> int | None:
+        """That of this command, or of the one that extracted its features."""
+        manifest = self.corpus.manifest
+        return self.args.limit or (manifest.limit if manifest else None)
+
+    def epochs_done(self) -> int | None:
+        """If the log beside the checkpoint shows that its run has not finished."""
+        done = len(files.read_log(self.checkpoint.path.parent))
+        due = self.checkpoint.header.settings.get("epochs", 0)
+        return done if 0 < done < due else None
 
     def warning(self, seen: dict[str, int]) -> str | None:
         warnings = []
         trial = self.checkpoint.header.trial
-        if self.args.limit:
-            warnings.append(f"Only a trial, on at most {self.args.limit} clips a split.")
+        if self.limit:
+            warnings.append(f"Only a trial, on at most {self.limit} clips a split.")
         elif trial:
             warnings.append(f"Only a trial: the run started from one on {trial} clips a split.")
 
@@ -95,19 +119,21 @@ class Evaluation[Options: EvaluationOptions]:
         self,
         result: Result,
         hypotheses: list[str],
+        other: list[str] | None,
         notices: Notices,
         convention: Convention,
         rouge_l: report.Rouge,
         preview: report.Preview | None,
     ) -> Result:
         """Write the files of OUT/eval. Returns the result with its provenance."""
+        seconds = time.monotonic() - self.loaded_at
         provenance = self.provenance(notices)
         result = replace(result, provenance=provenance)
         if not LEADER:
             return result
 
-        examples = report.examples(self.clips, hypotheses, convention, rouge_l)
-        captions = report.Captions(self.args.descriptions_from, self.args.out)
+        examples = report.examples(self.clips, hypotheses, other, convention, rouge_l)
+        captions = report.Captions(self.corpus, self.args.descriptions_from)
         contents = {
             ".txt": self.named_lines(hypotheses),
             ".ref.txt": self.named_lines(self.references.texts),
@@ -120,6 +146,11 @@ class Evaluation[Options: EvaluationOptions]:
             for suffix, content in contents.items():
                 files.write(stem.with_suffix(suffix), content)
         say(f"Wrote {stem}.json, the translations in {stem}.txt and the report {stem}.html.")
+        if self.args.limit:
+            cost = projection.Cost(seconds, disk_bytes=0)
+            written = sum(len(content) for content in contents.values())
+            clips = self.clips
+            projection.tell_for_one_pass(self.corpus, [self.split], clips, cost, clips, written)
         return result
 
     def named_lines(self, texts: list[str]) -> str:

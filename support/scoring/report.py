@@ -20,6 +20,7 @@ from support.descriptions.sources import Descriptions, open_descriptions
 from support.errors import UserError
 from support.reading.arguments import entry_for
 from support.reading.clips import Clip, open_clip, read_frames
+from support.reading.corpus import Corpus
 from support.runs.checkpoint import read_header
 from support.runs.diagnostics import PICTURE_FILE
 from support.scoring.results import METRICS, Provenance, Result
@@ -46,18 +47,26 @@ class Example:
     reference: list[str]
     space: str  # what stands between two of them
     rouge: float  # from 0 to 100
+    other: list[str] | None  # with --compare, the words of the other system
+    other_rouge: float
 
 
 def examples(
-    clips: list[Clip], hypotheses: list[str], convention: Convention, rouge_l: Rouge
+    clips: list[Clip],
+    hypotheses: list[str],
+    others: list[str] | None,
+    convention: Convention,
+    rouge_l: Rouge,
 ) -> list[Example]:
     space = "" if convention.by_character else " "
     found = []
-    for clip, text in zip(clips, hypotheses, strict=True):
-        hypothesis = convention.words(text)
+    for i, clip in enumerate(clips):
+        hypothesis = convention.words(hypotheses[i])
         reference = convention.words(clip.text)
+        other = convention.words(others[i]) if others else None
         rouge = 100 * rouge_l(hypothesis, reference)
-        found.append(Example(clip, hypothesis, reference, space, rouge))
+        other_rouge = 100 * rouge_l(other or [], reference)
+        found.append(Example(clip, hypothesis, reference, space, rouge, other, other_rouge))
     return found
 
 
@@ -78,10 +87,10 @@ def marked(hypothesis: list[str], reference: list[str], space: str) -> dict[str,
 class Captions:
     """The descriptions of a clip's frames. Evaluation needs none, and shows those that exist."""
 
-    def __init__(self, descriptions_from: str | None, out: str) -> None:
+    def __init__(self, corpus: Corpus, descriptions_from: str | None) -> None:
         self.descriptions: Descriptions | None = None
         with suppress(UserError):
-            self.descriptions = open_descriptions(descriptions_from, out)
+            self.descriptions = open_descriptions(corpus, descriptions_from)
 
     def __call__(self, clip: Clip) -> list[str]:
         if self.descriptions is not None:
@@ -92,7 +101,9 @@ class Captions:
 
 
 def strip(clip: Clip) -> dict[int, np.ndarray]:
-    """A few frames from all through a clip, by their indices."""
+    """A few frames from all through a clip, by their indices. Features have none to show."""
+    if clip.is_features:
+        return {}
     interval = clip.frames / STRIP_FRAMES
     indices = sorted({int((k + 0.5) * interval) for k in range(STRIP_FRAMES)})
     return dict(zip(indices, read_frames(clip, indices), strict=True))
@@ -149,6 +160,10 @@ def page(
             if (stage_1 / PICTURE_FILE).exists():
                 picture = json.loads(files.read_text(stage_1 / PICTURE_FILE))
 
+    views = {}
+    if preview is not None and not examples[0].clip.is_features:
+        views = augmented_views(examples[0].clip, preview)
+
     source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return template.render(
@@ -160,7 +175,7 @@ def page(
         steps=steps,
         matrix=picture,
         examples=examples,
-        views=augmented_views(examples[0].clip, preview) if preview else {},
+        views=views,
         # The functions that the page calls.
         descriptions=captions,
         jpeg=jpeg,

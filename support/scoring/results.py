@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from support.console import LEADER
+from support.runs.record import Record
+from support.scoring import chrf
 from support.scoring.significance import Difference, Interval
 
 METRICS = {
@@ -13,7 +15,12 @@ METRICS = {
     "bleu3": "BLEU-3",
     "bleu4": "BLEU-4",
     "rouge_l": "ROUGE-L",
+    "chrf": "chrF",
 }
+FEATURES_NOTE = (
+    "Trained on fixed features, which is not the paper's method: there is no augmentation, "
+    "and the paper's Table C.6 loses 5.8 BLEU-4 by freezing ψ_vis."
+)
 
 
 @dataclass(frozen=True)
@@ -35,10 +42,21 @@ class Provenance:
     stage_1: int | None  # the checksum of the weights that the run started from
     skipped: list[str]
     checkpoint: str
+    clips_checksum: int
+    trial: int | None  # the --limit of this evaluation, or of a run behind it
+    epochs_done: int | None  # only if stage 2 had not finished
+    features: bool  # whether any of the training was on features
+    seed: int | None  # these two are stage 2's
+    commit: str | None
+    training: list[Record]
 
     def notes(self) -> list[str]:
         """Sentences for whatever of this a reader of the scores should know."""
         notes = []
+        if self.features:
+            notes.append(FEATURES_NOTE)
+        if self.epochs_done is not None:
+            notes.append(f"Stage 2 has not finished: it has done {self.epochs_done} epochs.")
         if self.resampled or self.reshaped:
             counts = f"{self.resampled} were resampled and {self.reshaped} reshaped"
             notes.append(f"To match the training clips, {counts} (--fit {self.fit}).")
@@ -59,6 +77,7 @@ class Result:
     lang: str | None
     signature: str  # sacreBLEU's
     convention: str
+    period: bool
     provenance: Provenance | None = None  # two files of sentences have none
 
     def to_json(self) -> dict[str, Any]:
@@ -68,7 +87,9 @@ class Result:
             "sentences": self.sentences,
             "lang": self.lang,
             "signature": self.signature,
+            "chrf_signature": chrf.signature(),
             "convention": self.convention,
+            "period": self.period,
         }
         if self.comparison is not None:
             stored["comparison"] = {name: asdict(each) for name, each in self.comparison.items()}
@@ -85,7 +106,7 @@ class Result:
         if self.provenance and self.provenance.skipped:
             count += f", {len(self.provenance.skipped)} more left out"
         lines.append(f"{count}; {self.convention}")
-        lines.append(self.signature)
+        lines.append(f"BLEU {self.signature}; chrF {chrf.signature()}")
         if self.provenance:
             lines += self.provenance.notes()
         if self.provenance and self.provenance.warning:

@@ -1,6 +1,7 @@
 """Batches of clips to translate: as large as memory allows, and split when one goes wrong."""
 
 from collections.abc import Callable, Iterator
+from itertools import batched
 
 from support.errors import UserError, is_out_of_memory
 from support.speed import memory
@@ -10,18 +11,24 @@ type Group = list[int]  # the indices of the clips in one batch
 FRAMES_SHARE = 0.08  # of the device's memory, for the frames of one batch
 
 
-def group_by_length(lengths: list[int], batch_size: int, image_size: int) -> list[Group]:
+def group_by_length(
+    lengths: list[int], are_features: list[bool], batch_size: int, image_size: int
+) -> list[Group]:
     """Clips of like lengths go together, so that there is little padding."""
+    by_length = sorted(range(len(lengths)), key=lambda i: lengths[i])
+    pictures = [i for i in by_length if not are_features[i]]
+    features = [i for i in by_length if are_features[i]]  # which take next to no memory
+
     max_frames = FRAMES_SHARE * memory.device_bytes() / memory.input_bytes(image_size)
     groups: list[Group] = []
     frames = 0  # in the last group
-    for i in sorted(range(len(lengths)), key=lambda i: lengths[i]):
+    for i in pictures:
         if not groups or len(groups[-1]) == batch_size or frames + lengths[i] > max_frames:
             groups.append([])
             frames = 0
         groups[-1].append(i)
         frames += lengths[i]
-    return groups
+    return groups + [list(group) for group in batched(features, batch_size)]
 
 
 def run_in_groups[Result](

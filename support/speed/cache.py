@@ -10,7 +10,8 @@ from support.reading.clips import Clip
 from support.reading.shapes import Shape
 
 CACHE_BYTES = 500e6
-Load = Callable[[Clip, list[int], Config], tuple[Tensor, Shape]]
+type Loaded = tuple[Tensor, Shape | None]
+type Load = Callable[[Clip, list[int], Config], Loaded]
 
 
 class FrameCache:
@@ -19,9 +20,9 @@ class FrameCache:
     def __init__(self, load: Load, enabled: bool) -> None:
         self.load = load
         self.room = CACHE_BYTES if enabled else 0
-        self.kept: dict[tuple[Clip, tuple[int, ...]], tuple[Tensor, Shape]] = {}
+        self.kept: dict[tuple[Clip, tuple[int, ...]], Loaded] = {}
 
-    def __call__(self, clip: Clip, indices: list[int], config: Config) -> tuple[Tensor, Shape]:
+    def __call__(self, clip: Clip, indices: list[int], config: Config) -> Loaded:
         key = (clip, tuple(indices))
         if key in self.kept:
             frames, shape = self.kept[key]

@@ -18,8 +18,9 @@ def for_inference(model: MMSLT) -> MMSLT:
     shared = {id(weight): weight for weight in model.lm.parameters()}
     fast = copy.deepcopy(model, memo=shared).eval()
 
-    merge_lora(fast.lm)
-    replace_linears(fast.lm)
+    if not model.config.lm_bf16:  # in which the sum would round away most of LoRA
+        merge_lora(fast.lm)
+        replace_linears(fast.lm)
     share_among_beams(fast.psi_dec)
     if fast.psi_vis is not None and not isinstance(fast.psi_vis.backbone, InChunks):
         fast.psi_vis.backbone = InChunks(fast.psi_vis.backbone).eval()

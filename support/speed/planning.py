@@ -67,7 +67,7 @@ def fit_to_device(
 ) -> None:
     """Put the backbone in an InChunks, and apply --compile."""
     to_compile = [model.psi_enc, model.psi_dec]
-    if model.psi_vis is not None:
+    if model.psi_vis is not None and model.config.feature_width is None:
         backbone = model.psi_vis.backbone
         to_compile.append(backbone)
         model.psi_vis.backbone = in_chunks(backbone, model, args, longest, also_on_device)
@@ -89,14 +89,13 @@ def in_chunks(
     S = args.image_size
 
     # Measure what a frame and a token leave for the backward pass.
-    dtype = ranks.autocast_type(args.precision)
+    dtype = args.dtype
     model.train()
     backbone.train()  # even if ψ_vis is frozen for now
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
         run = functools.partial(chunked.run, update_statistics=False)
         frame = memory.measure_activations(run, torch.zeros(4, 3, S, S, device=device))
-        steps = torch.zeros(4, 1, model.lm.config.d_model, device=device)
-        token = memory.measure_activations(lambda SE: model.psi_enc(inputs_embeds=SE), steps)
+        token = token_activations(model)
 
     usable = USABLE * min(ranks.from_each(memory.device_bytes()))
     clips = args.batch_size / ranks.SIZE
@@ -124,6 +123,14 @@ def in_chunks(
     return chunked
 
 
+def token_activations(model: MMSLT) -> Activations:
+    """What the layers that read SE keep for one of its steps."""
+    lm = model.lm
+    layers = lm.get_encoder() if lm.config.is_encoder_decoder else lm.get_decoder()
+    steps = torch.zeros(4, 1, lm.config.hidden_size, dtype=lm.dtype, device=lm.device)
+    return memory.measure_activations(lambda SE: layers(inputs_embeds=SE), steps)
+
+
 def weight_bytes(model: MMSLT, also_on_device: nn.Module | None) -> float:
     """A weight that trains also has a gradient, and two averages in AdamW."""
     weights = set(model.parameters())
@@ -136,7 +143,7 @@ def autocast_bytes(model: MMSLT, args: RunOptions) -> float:
     """The 16-bit copies of the language model's matrices, which the backward pass needs."""
     in_use = model.psi_enc if args.stage == "pretrain" else model.lm
     layers = [layer for layer in in_use.modules() if isinstance(layer, nn.Linear)]
-    return sum(2 * layer.weight.numel() for layer in layers)
+    return sum(2 * layer.weight.numel() for layer in layers if layer.weight.itemsize == 4)
 
 
 def language_bytes(model: MMSLT, args: RunOptions, longest: Longest, token: Activations) -> float:

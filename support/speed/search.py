@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, EncoderDecoderCache
+from transformers import Cache, DynamicCache, EncoderDecoderCache
 
 from model import MMSLT
 from support.language import Tokenizer
@@ -53,11 +53,7 @@ class Decoder:
         self.token_cache = DynamicCache()
         self.M_cache = DynamicCache()
 
-        # transformers has renamed the argument for the cache.
-        parameters = inspect.signature(model.lm.forward).parameters
-        name = "cache" if "cache" in parameters else "past_key_values"
-        cache = EncoderDecoderCache(self.token_cache, self.M_cache)
-        self.options = {"use_cache": True, name: cache}
+        self.options = cache_options(model, EncoderDecoderCache(self.token_cache, self.M_cache))
 
     def next_log_p(self, tokens: Tensor) -> Tensor:
         """The beams so far, (B, K, length) -> the next token's log p, (B, K, vocabulary)."""
@@ -65,7 +61,7 @@ class Decoder:
         known = self.token_cache.get_seq_length()
         new_tokens = tokens.flatten(0, 1)[:, known:]
         logits = self.model.decode(self.M, self.mask, new_tokens, **self.options)
-        return logits[:, -1].log_softmax(dim=1).view(B, K, -1)
+        return logits[:, -1].float().log_softmax(dim=1).view(B, K, -1)
 
     def keep(self, clips: Tensor, beams: Tensor) -> None:
         """Go on with these of the B clips, and these of the B K beams."""
@@ -76,6 +72,37 @@ class Decoder:
             self.M = self.M[rows]
             self.mask = self.mask[rows]
             self.M_cache.reorder_cache(rows)
+
+
+class PromptedDecoder:
+    """The same for a fork's decoder-only model, which reads M as a prompt before the tokens.
+
+    Its `decode` is given all the tokens so far, and how many positions the cache holds already.
+    """
+
+    def __init__(self, model: MMSLT, M: Tensor, mask: Tensor) -> None:
+        self.model = model
+        self.M = M
+        self.mask = mask
+        self.cache = DynamicCache()
+        self.options = cache_options(model, self.cache)
+
+    def next_log_p(self, tokens: Tensor) -> Tensor:
+        B, K, _ = tokens.shape
+        options = self.options | {"known": self.cache.get_seq_length()}
+        logits = self.model.decode(self.M, self.mask, tokens.flatten(0, 1), **options)
+        return logits[:, -1].float().log_softmax(dim=1).view(B, K, -1)
+
+    def keep(self, clips: Tensor, beams: Tensor) -> None:
+        self.cache.reorder_cache(beams)
+        self.M = self.M[beams]
+        self.mask = self.mask[beams]
+
+
+def cache_options(model: MMSLT, cache: Cache) -> dict[str, Any]:
+    parameters = inspect.signature(model.lm.forward).parameters
+    name = "cache" if "cache" in parameters else "past_key_values"  # transformers has renamed it
+    return {"use_cache": True, name: cache}
 
 
 class Beams(NamedTuple):
@@ -95,13 +122,14 @@ def beam_search(
     model: MMSLT, tokenizer: Tokenizer, M: Tensor, mask: Tensor, width: int, max_new_tokens: int
 ) -> list[list[int]]:
     """Each clip's best token ids, from the tokenizer's prefix to </s>. `width` is the largest K."""
-    decoder = Decoder(model, M, mask)
+    kind = Decoder if model.lm.config.is_encoder_decoder else PromptedDecoder
+    decoder = kind(model, M, mask)
     finished: list[list[Sentence]] = [[] for _ in M]
     clips = list(range(len(M)))  # those that are still being searched
 
     # Each clip starts with one beam.
     tokens = torch.tensor(tokenizer.prefix, device=M.device).expand(len(M), 1, -1)
-    scores = M.new_zeros(len(M), 1)
+    scores = torch.zeros(len(M), 1, device=M.device)
 
     for length in range(len(tokenizer.prefix), max_new_tokens):
         # Take the best 2K continuations. At most K of them end here, so K are left to go on.

@@ -25,5 +25,5 @@ top = CHECKOUT / "support" / ".."
 __path__ = [str(top)]
 
 support_folders = [file.parent for file in top.glob("support/**/__init__.py")]
-for folder in [top, *support_folders]:
+for folder in [top, top / "tools", *support_folders]:
     sys.path_importer_cache[str(folder)] = FileFinder(str(folder), (PrefixingLoader, [".py"]))

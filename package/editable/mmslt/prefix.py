@@ -2,7 +2,7 @@
 
 import re
 
-MODULES = "data demo describe evaluate finetune model pretrain support translate"
+MODULES = "data demo describe evaluate finetune model pretrain support tools translate"
 OWN_IMPORT = re.compile(rf"^( *from )(?=({MODULES.replace(' ', '|')})[. ])", re.MULTILINE)
 
 

@@ -1,0 +1,1 @@
+"""For tools.table: reading results, grouping them into rows, and writing the table."""
