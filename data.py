@@ -241,7 +241,7 @@ def load_batches(
         pin_memory=torch.cuda.is_available(),
         worker_init_fn=workers.ignore_signals,
     )
-    stream = workers.raise_errors(loader)
+    stream = workers.samples_of(loader, dataset.clips)
     for group in groups:
         samples = [next(stream) for _ in group]
         for i, sample in zip(group, samples, strict=True):

@@ -31,11 +31,13 @@ from support.descriptions.task import PROMPTS
 from support.descriptions.writer import Writer
 from support.language import Tokenizer, load_lm
 from support.options import DataOptions
-from support.reading.clips import Entry
+from support.reading.clips import Entry, read_frames
 from support.reading.corpus import Corpus
+from support.reading.shapes import Shape, shape_of
 from support.runs.state import State
 from support.speed import memory
 from support.speed.vocabulary import restrict_vocabulary
+from tools import extract
 from translate import Translator
 
 DEVICE = ranks.device()
@@ -111,13 +113,25 @@ class Bench:
         out = self.data / "run"
         shutil.rmtree(out, ignore_errors=True)
         common = ["--out", out, "--epochs", epochs, "--precision", self.plan["precision"]]
-        network = ["--lm", self.folder / "lm", "--no-imagenet", "--image-size", self.size]
+        visual = ["--no-imagenet", "--image-size", self.size]
+        network = ["--lm", self.folder / "lm", *visual]
+        data = self.data
         stage_1_data = self.data
         if stage == "finetune":  # it needs a stage 1 to start from, and a few frames will do
             stage_1_data = out / "start"
-            synthetic.write_dataset(stage_1_data, {"train": [2, 3], "dev": [4]})
+            synthetic.write_dataset(stage_1_data, {"train": [2, 3], "dev": [4]}, self.frame_shape())
             network += ["--batch-size", 2]
         synthetic.write_descriptions(stage_1_data, out / "descriptions")
+
+        def features_of(source: Path, *options: object) -> Path:
+            to = out / f"features-of-{source.name}"
+            flags = ["--data", source, "--lang", "de", "--out", out, "--to", to, *visual, *options]
+            extract.main([str(flag) for flag in flags])
+            return to
+
+        if self.key.endswith("features"):
+            stage_1_data = features_of(stage_1_data, "--descriptions-from", out)
+            data = features_of(data) if stage == "finetune" else stage_1_data
 
         found = {}
         end_epoch = State.end_epoch
@@ -132,9 +146,13 @@ class Bench:
             pretrain.main([str(flag) for flag in flags])
             if stage == "finetune":
                 gc.collect()
-                flags = ["--data", self.data, "--max-new-tokens", TOKENS, *common]
+                flags = ["--data", data, "--max-new-tokens", TOKENS, *common]
                 finetune.main([str(flag) for flag in flags])
         return found | {"seconds": files.read_log(out / stage)[-1]["train_seconds"]}
+
+    def frame_shape(self) -> Shape:
+        [frame] = read_frames(self.clips[0], [0])
+        return shape_of(frame)
 
     def busy(self) -> dict[str, Any]:
         """An epoch from batches already on the device, as a share of one that loads them."""
@@ -224,7 +242,9 @@ class Bench:
             memory.device_bytes = lambda: 16e9
 
         if kind in ("pretrain", "finetune"):
-            found = self.train(kind, epochs=2 if GPU and not variant else 1)
+            # The last epoch is timed. Where it is short, an earlier one warms up.
+            is_short = (GPU and not variant) or (variant == "features" and (GPU or self.ours))
+            found = self.train(kind, epochs=2 if is_short else 1)
         else:
             found = getattr(self, kind)()
 

@@ -35,6 +35,7 @@ GPU = torch.cuda.is_available()
 FRAMES = {"train": 827_354, "dev": 55_775, "test": 64_627}  # in PHOENIX14T
 EPOCHS = {"pretrain": 80, "finetune": 200}
 ON_REQUEST = ("pretrain_long", "finetune_long")  # rows that run only if --only names them
+BASELINES: dict[tuple[Path, str, int], dict[str, Any]] = {}  # by folder, row and round
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
         "pretrain_16gb": (longest + draw(16)[1:],),
         "finetune_16gb": (longest + draw(8)[1:],),
     }
+    rows["pretrain_features"] = rows["pretrain"]
+    rows["finetune_features"] = rows["finetune"]
     if GPU or tiny:
         rows["busy"] = (draw(32 * many),)
     return rows | {"pretrain_long": (draw(20 * 16),), "finetune_long": (draw(20 * 8),)}
@@ -88,21 +91,25 @@ def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
 
 def flops(key: str, lengths: list[int]) -> float:
     """The multiplications and additions that a row cannot do without, at full size."""
-    frames, steps, tokens = sum(lengths), sum((T + 3) // 4 + 1 for T in lengths), 21 * len(lengths)
-    visual = (
-        3.63e9 * frames + 2 * (1.3e6 + 6.6e6 + 5.2e6 / 2) * frames
-    )  # ResNet18, the mapper and the convolutions
-    encoder, cross = 2 * 151e6 * steps, 2 * 25e6 * steps
-    decoder = 2 * (176e6 + 1024 * (2200 if "small" in key else 250_054)) * tokens
-    if (
-        key == "pretrain"
-    ):  # backward is twice forward where weights are trained, and once where they are frozen
+    frames = sum(lengths)
+    steps = sum((T + 3) // 4 + 1 for T in lengths)
+    tokens = 21 * len(lengths)
+
+    resnet = 0 if key.endswith("features") else 3.63e9 * frames
+    visual = resnet + 2 * (1.3e6 + 6.6e6 + 5.2e6 / 2) * frames  # the mapper and the convolutions
+    encoder = 2 * 151e6 * steps
+    cross = 2 * 25e6 * steps
+    vocabulary = 2200 if "small" in key else 250_054
+    decoder = 2 * (176e6 + 1024 * vocabulary) * tokens
+
+    # The backward pass is twice the forward where weights are trained, and once where frozen.
+    if key.startswith("pretrain"):
         return 3 * visual + 2 * encoder
-    if key == "finetune":
+    if key.startswith("finetune"):
         return 3 * visual + 2 * (encoder + cross + decoder)
-    return (
-        visual + encoder + cross + 8 * decoder if key.startswith(("evaluate", "translate")) else 0.0
-    )
+    if key.startswith(("evaluate", "translate")):
+        return visual + encoder + cross + 8 * decoder
+    return 0
 
 
 def peak_rate(dtype: torch.dtype) -> float:
@@ -165,19 +172,25 @@ def rows_for(
     if key == "busy" or key.endswith(("16gb", "long")):
         found = measure(folder, key, "ours")
         return {key: found | {"ours": found["frames"] / found["seconds"]}}
+
+    # The recipe has no features. It trains on the frames, and is timed once for both rows.
+    their_key = key.removesuffix("_features")
+    shares = 2 if their_key in ("pretrain", "finetune", "evaluate", "describe") else 1
+
     # The sides take turns to go first. To save time, a slow baseline does half the clips a round.
-    ours, theirs, shares = (
-        [],
-        [],
-        2 if key in ("pretrain", "finetune", "evaluate", "describe") else 1,
-    )
+    ours = []
+    theirs = []
     for n in range(rounds):
         for side in ("baseline", "ours") if n % 2 == 0 else ("ours", "baseline"):
             if side == "ours":
                 ours.append(measure(folder, key, side))
-            else:
-                theirs.append(measure(folder, key, side, n % shares, shares))
-    found = compare(ours, theirs) | {"seconds": sum(lengths) / compare(ours, theirs)["ours"]}
+                continue
+            if (folder, their_key, n) not in BASELINES:
+                BASELINES[folder, their_key, n] = measure(folder, key, side, n % shares, shares)
+            theirs.append(BASELINES[folder, their_key, n])
+
+    found = compare(ours, theirs)
+    found["seconds"] = sum(lengths) / found["ours"]
     found |= {
         "peak_gb": max(x["peak_gb"] for x in ours),
         "baseline_peak_gb": max(x["peak_gb"] for x in theirs),
@@ -186,9 +199,9 @@ def rows_for(
         tokens = [ids for x in theirs[:shares] for ids in x["tokens"]]
         found["same_tokens"] = ours[0]["tokens"][: len(tokens)] == tokens
     if work := ours[0].get("flops") or flops(key, lengths):
-        mixed = key in EPOCHS or (key == "describe" and GPU)
+        mixed = their_key in EPOCHS or (key == "describe" and GPU)
         found["floor_share"] = work / rates["mixed" if mixed else "float32"] / found["seconds"]
-    if key not in EPOCHS:
+    if their_key not in EPOCHS:
         return {key: found}
     return {
         key: found,
@@ -199,7 +212,9 @@ def rows_for(
 def projected_hours(rows: dict[str, dict]) -> dict[str, dict[str, float]]:
     """Each stage of the paper's PHOENIX14T run. A CPU describes with too small an MLLM to tell."""
     work = {"describe": sum(FRAMES.values())} if GPU else {}
-    work |= {f"{stage}_epoch": epochs * FRAMES["train"] for stage, epochs in EPOCHS.items()}
+    for stage, epochs in EPOCHS.items():
+        work[f"{stage}_epoch"] = epochs * FRAMES["train"]
+        work[f"{stage}_features_epoch"] = epochs * FRAMES["train"]
     work |= {"evaluate": FRAMES["test"]}
     return {
         key.removesuffix("_epoch"): {
@@ -272,12 +287,11 @@ def write_inputs(folder: Path, keys: list[str], args: Options) -> dict[str, list
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             pool.submit(synthetic.write_mbart, folder / "lm", sizes).result()
 
-    rng = np.random.default_rng(args.seed)
     for key in keys:
         lengths, *frames = work[key]
         dev = [2, 3]
-        if key in EPOCHS and not args.tiny:
-            dev = synthetic.lengths(32 if GPU else 2, rng)
+        if key.removesuffix("_features") in EPOCHS and not args.tiny:
+            dev = synthetic.lengths(32 if GPU else 2, np.random.default_rng(args.seed))
         synthetic.write_dataset(folder / key, {"train": lengths, "dev": dev}, *frames)
     return {key: work[key][0] for key in keys}
 

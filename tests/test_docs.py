@@ -9,6 +9,7 @@ from helpers import ROOT
 
 from support import cli
 from support.reading import check
+from tools import extract, table
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("course/*.md"))]
 SCRIPTS = "data|demo|describe|pretrain|finetune|evaluate|translate"
@@ -57,3 +58,13 @@ def test_documented_commands_parse():
             parse(options, shlex.split(flags), None)
         except SystemExit as stop:
             assert stop.code == 0, f"{page.name}: {script}.py{flags}"  # --help
+
+
+def test_documented_tools_parse():
+    commands = everywhere(r"python -m tools\.(extract|table)( [^`#>\n]*)")
+    assert len(commands) > 3
+    for _, (tool, flags) in commands:
+        if tool == "extract":
+            cli.parse(extract.Options, shlex.split(flags), None).check()
+        else:
+            cli.parse_with_paths(table.Options, shlex.split(flags), None)

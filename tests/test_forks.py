@@ -70,12 +70,40 @@ def takes_every_second_frame(inputs, out, source):
     assert "has the setting stride" in refusal(evaluate, "--out", out)
 
 
+# Two clips of different lengths: beam search on the batch, against `generate` on each alone.
+SEARCH = """
+import sys, torch
+from support.speed.search import beam_search
+from translate import Translator
+translator = Translator.load(sys.argv[1])
+model, tokenizer = translator.model, translator.tokenizer
+words, mask = tokenizer.encode_batch(["It will rain in the north of", "Hello"])
+embed = model.lm.get_input_embeddings()
+with torch.no_grad():
+    found = beam_search(model, tokenizer, embed(words), mask, 1, 7)
+    for ids, prompt, real in zip(found, words, mask):
+        prompt = torch.tensor([[*prompt[real], *tokenizer.prefix]])
+        theirs = model.lm.generate(prompt, max_new_tokens=6, do_sample=False, use_cache=True)
+        assert len(ids) > 3 and ids[1:-1] == theirs[0, prompt.shape[1] :].tolist()[: len(ids) - 2]
+"""
+
+
+def is_decoder_only(inputs, out, source):
+    tensors = saved(out, "finetune").tensors
+    for projection in ("q_proj", "k_proj", "v_proj", "o_proj"):
+        assert tensors[f"lm.model.layers.29.self_attn.{projection}.lora_B.default.weight"].any()
+    (source / "search.py").write_text(SEARCH)
+    launch(source / "search.py", out / "finetune/best.safetensors")
+    assert "patch for a decoder-only one" in refusal(evaluate, "--out", out)
+
+
 SHOWS = [
     has_a_head,
     reads_keypoints,
     clips_and_warms_up,
     trains_the_norms,
     takes_every_second_frame,
+    is_decoder_only,
 ]
 
 
@@ -97,6 +125,9 @@ def test_a_fork(inputs, out, n, shows):
     }
     if shows is takes_every_second_frame:
         flags["pretrain"] += ["--stride", 2]
+    if shows is is_decoder_only:
+        flags["pretrain"] += ["--lm", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+        flags["finetune"] += ["--beams", 2, "--max-new-tokens", 4]
     for stage in flags:
         if (stage == "finetune") == bool(n % 2):  # the stage that the fork is most about
             assert launch(

@@ -38,6 +38,10 @@ class Entry:
     def is_features(self) -> bool:
         return arrays.is_array(self.path)
 
+    @property
+    def is_video(self) -> bool:
+        return self.path.suffix.lower() in video.VIDEO_SUFFIXES
+
     def error(self, cause: str) -> UserError:
         """An error that starts with the clip's row, if it has one."""
         return UserError(f"{self.where}: {cause}" if self.where else cause)

@@ -5,16 +5,20 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from support import ranks
 from support.errors import UserError
+from support.reading.clips import Clip
 
 MAX_WORKERS = 16
+MAX_THREADS = 4  # each holds a clip in memory
 
 
 def count(requested: int | None, clips: int) -> int:
@@ -28,11 +32,14 @@ def default_count() -> int:
     """This rank's share of the cores beside a GPU, and none where the cores run the model."""
     if not torch.cuda.is_available():
         return 0
+    return min(max(1, cores_of_rank() - 1), MAX_WORKERS)
+
+
+def cores_of_rank() -> int:
     cores = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):  # it knows which cores Slurm has given this job
         cores = len(os.sched_getaffinity(0))
-    spare = cores // ranks.LOCAL_SIZE - 1
-    return min(max(1, spare), MAX_WORKERS)
+    return max(1, cores // ranks.LOCAL_SIZE)
 
 
 def start_method(workers: int) -> str | None:
@@ -59,12 +66,28 @@ class CatchErrors(Dataset):
             return UserError(str(error))
 
 
-def raise_errors(loader: Iterable[Any]) -> Iterator[Any]:
-    """The other half of CatchErrors, in the main process."""
-    for item in loader:
+def samples_of(loader: DataLoader, clips: Sequence[Clip]) -> Iterator[Any]:
+    """The loader's samples. This is the other half of CatchErrors, in the main process."""
+    items: Iterable[Any] = loader
+    if loader.num_workers == 0 and any(clip.is_video for clip in clips):
+        items = in_threads(loader.dataset, loader.sampler)
+    for item in items:
         if isinstance(item, UserError):
             raise item
         yield item
+
+
+def in_threads(dataset: Dataset, order: Iterable[int]) -> Iterator[Any]:
+    """Without workers, each core decodes a video of its own. FFmpeg lets other threads run."""
+    threads = min(cores_of_rank(), MAX_THREADS)
+    coming: deque[Future] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for i in order:
+            coming.append(pool.submit(dataset.__getitem__, i))
+            if len(coming) > threads:
+                yield coming.popleft().result()
+        while coming:
+            yield coming.popleft().result()
 
 
 def move_to_shared_memory(sample: Iterable[object]) -> None:
