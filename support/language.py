@@ -38,6 +38,7 @@ class Origin:
     """A language model as it was loaded. A checkpoint need not hold what can be loaded again."""
 
     fingerprint: int  # by which a checkpoint knows its language model
+    fingerprint_in_bf16: int  # which is the same with and without --lm-bf16
     names: frozenset[str]  # of its tensors
 
 
@@ -66,14 +67,16 @@ def load_lm(name: str, bf16: bool = False) -> PreTrainedModel:
 
     dtype = torch.bfloat16 if bf16 else torch.float32
     lm = hub.load_model(LanguageModel, name, dtype, config=config)
-    lm.origin = Origin(fingerprint(lm), frozenset(lm.state_dict()))
+    lm.origin = Origin(
+        fingerprint(lm, dtype), fingerprint(lm, torch.bfloat16), frozenset(lm.state_dict())
+    )
     return lm
 
 
-def fingerprint(lm: PreTrainedModel) -> int:
+def fingerprint(lm: PreTrainedModel, dtype: torch.dtype) -> int:
     """A checksum of a few values from each matrix."""
     matrices = [weight.detach() for weight in lm.parameters() if weight.dim() == 2]
-    samples = {matrix[-1, :16].float().numpy().tobytes() for matrix in matrices}
+    samples = {matrix[-1, :16].to(dtype).float().numpy().tobytes() for matrix in matrices}
     return zlib.crc32(b"".join(sorted(samples)))
 
 

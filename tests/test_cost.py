@@ -99,6 +99,12 @@ def test_a_duration_has_two_digits(seconds, text):
     assert projection.duration(seconds) == text
 
 
+def test_a_language_model_is_the_same_in_16_bits(inputs, trained, out, capsys):
+    flags = [*pretrain_flags(inputs, out), "--init-from", trained / "finetune/best.safetensors"]
+    call(pretrain, *flags, "--lm-bf16", "--limit", 2, "--batch-size", 2)
+    assert "New: nothing" in capsys.readouterr().err
+
+
 def test_frozen_weights_in_16_bits(inputs, out):
     flags = [*pretrain_flags(inputs, out), "--no-video", "--no-mapper", "--lm-bf16"]
     assert "leave out --precision" in refusal(pretrain, *flags, "--precision", "fp32")

@@ -54,6 +54,7 @@ def test_documented_commands_parse():
     for page, (script, flags) in commands:
         options = (check if script == "data" else importlib.import_module(script)).Options
         parse = cli.parse_with_paths if script == "translate" else cli.parse
+        flags = flags.replace("$seed", "0").replace("$variant", "")  # of a shell loop
         try:
             parse(options, shlex.split(flags), None)
         except SystemExit as stop:

@@ -70,21 +70,26 @@ def takes_every_second_frame(inputs, out, source):
     assert "has the setting stride" in refusal(evaluate, "--out", out)
 
 
-# Two clips of different lengths: beam search on the batch, against `generate` on each alone.
+# Two padded prompts, two beams that swap places, and a cache: against the plain model on each.
 SEARCH = """
 import sys, torch
-from support.speed.search import beam_search
+from support.speed.search import PromptedDecoder
 from translate import Translator
 translator = Translator.load(sys.argv[1])
 model, tokenizer = translator.model, translator.tokenizer
-words, mask = tokenizer.encode_batch(["It will rain in the north of", "Hello"])
-embed = model.lm.get_input_embeddings()
+prompts, mask = tokenizer.encode_batch(["It will rain in the north of", "Hello"])
+beams = torch.tensor([[[2, 500, 600], [2, 700, 800]], [[2, 900, 400], [2, 300, 200]]])
 with torch.no_grad():
-    found = beam_search(model, tokenizer, embed(words), mask, 1, 7)
-    for ids, prompt, real in zip(found, words, mask):
-        prompt = torch.tensor([[*prompt[real], *tokenizer.prefix]])
-        theirs = model.lm.generate(prompt, max_new_tokens=6, do_sample=False, use_cache=True)
-        assert len(ids) > 3 and ids[1:-1] == theirs[0, prompt.shape[1] :].tolist()[: len(ids) - 2]
+    decoder = PromptedDecoder(model, model.lm.get_input_embeddings()(prompts), mask)
+    decoder.next_log_p(beams[:, :1, :1])
+    decoder.keep(torch.tensor([0, 1]), torch.tensor([0, 0, 1, 1]))
+    decoder.next_log_p(beams[:, :, :2].flip(1))
+    decoder.keep(torch.tensor([0, 1]), torch.tensor([1, 0, 3, 2]))
+    found = decoder.next_log_p(beams)
+    for b, k in (0, 0), (1, 1):
+        tokens = torch.cat([prompts[b][mask[b]], beams[b, k]])
+        plain = model.lm(tokens[None]).logits[0, -1].log_softmax(0)
+        torch.testing.assert_close(found[b, k], plain, atol=1e-3, rtol=0)
 """
 
 
@@ -130,9 +135,8 @@ def test_a_fork(inputs, out, n, shows):
         flags["finetune"] += ["--beams", 2, "--max-new-tokens", 4]
     for stage in flags:
         if (stage == "finetune") == bool(n % 2):  # the stage that the fork is most about
-            assert launch(
-                source / "stop.py", stage, *flags[stage], ranks=2, check=False
-            ).codes() == [143, 143]
+            stopped = launch(source / "stop.py", stage, *flags[stage], ranks=2, check=False)
+            assert stopped.codes() == [143, 143], stopped.stderr
         start = f"at step {int((stage == 'finetune') == bool(n % 2))} of 2"
         assert start in launch(source / f"{stage}.py", *flags[stage], ranks=2).stderr
     printed = launch(

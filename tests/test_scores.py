@@ -12,10 +12,11 @@ from sacrebleu.metrics import BLEU
 
 import evaluate
 from evaluate import rouge_l, score
-from support.scoring.results import METRICS
 from support.scoring.text import convention_for
 
 WORDS = st.lists(st.sampled_from(["a", "b", "c,", "D"]), max_size=7)
+
+METRICS = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l")  # the paper's
 
 
 @pytest.fixture
@@ -397,3 +398,50 @@ def test_split_picks_the_rows_of_both_sides(tmp_path, capsys):
     files = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "theirs"]
     found = scored(capsys, *files, "--split", "test", "--json")
     assert score(HYP[::2], REF[::2]).items() <= found.items()
+
+
+TEXTS = [f"it's rain, {'then snow ' * n}today" for n in range(12)]
+
+
+def written(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+    return path
+
+
+@pytest.mark.parametrize("row", ["clips/{}.mp4\t{}", "D-{}\t{}", '{},"{}"'])
+def test_numbered_translations_in_another_order_are_refused(tmp_path, capsys, row):
+    is_table = "," in row
+    ref = ["--ref", written(tmp_path / "ref.txt", TEXTS), "--json"]
+    ref += ["--hyp-column", "hyp"] * is_table
+    lines = [row.format(n, text) for n, text in enumerate(TEXTS)]
+    in_order = written(tmp_path / "a.txt", [",hyp"] * is_table + lines)
+    assert scored(capsys, "--hyp", in_order, *ref)["bleu4"] == pytest.approx(100)
+    as_text = written(tmp_path / "b.txt", [",hyp"] * is_table + sorted(lines))
+    assert "numbered out of order" in refusal(evaluate, "--hyp", as_text, *ref)
+
+
+@pytest.mark.parametrize(
+    "lines, cause",
+    [
+        ([f'"{text}"' for text in TEXTS[:4]] + ["snow"] * 8, "a table's quotes"),
+        ([repr((text,)) for text in TEXTS], "JSON"),
+        ([f"\x1b[32m{text}\x1b[0m" for text in TEXTS], "codes"),
+        (["it &apos;s rain", *TEXTS[1:]], "codes"),
+        ([rf"{text}\n" for text in TEXTS], "codes"),
+        ([f"| {text} |" for text in TEXTS], "a further column"),
+        ([f"pred {text}" for text in TEXTS], "a label"),
+        (["Model output", *TEXTS[1:]], "header"),
+        (["# predictions", *TEXTS[1:]], "header"),
+    ],
+)
+def test_what_a_program_has_left_in_a_file_is_refused(tmp_path, lines, cause):
+    hyp, ref = written(tmp_path / "hyp.txt", lines), written(tmp_path / "ref.txt", TEXTS)
+    assert cause in refusal(evaluate, "--hyp", hyp, "--ref", ref)
+
+
+def test_a_split_that_cannot_be_taken_is_refused(tmp_path, capsys):
+    table = written(tmp_path / "all.csv", ["subset,hyp,ref", "dev,a,b", "test,c,d"])
+    flags = ["--hyp", table, "--hyp-column", "hyp", "--ref", table, "--ref-column", "ref"]
+    assert "no column split" in refusal(evaluate, *flags, "--split", "test")
+    found = scored(capsys, *flags, "--split", "test", "--columns", "split=subset", "--json")
+    assert found["sentences"] == 1

@@ -228,3 +228,25 @@ def test_a_title_that_is_not_utf8_and_a_name_like_a_pattern(tmp_path):
         (tmp_path / "a.mkv").read_bytes().replace(b"Lavf", b"s\xfc\xdf!")
     )
     assert len(read(path)) == 20
+
+
+@pytest.mark.parametrize("suffix", ["webp", "png", "tiff"])
+def test_an_animated_picture_is_no_frame(tmp_path, suffix):
+    first, second = (Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    first.save(tmp_path / f"1.{suffix}", save_all=True, append_images=[second])
+    with pytest.raises(UserError, match="holds several"):
+        list(read_frames(*open_clips([tmp_path])))
+
+
+def test_the_default_track_is_the_video(tmp_path):
+    with av.open(tmp_path / "two.mkv", "w") as container:
+        streams = [container.add_stream("libx264", 25, width=n, height=n) for n in (16, 32)]
+        streams[1].disposition = av.stream.Disposition.default.value
+        for _ in range(3):
+            for stream in streams:
+                picture = np.zeros((stream.cctx.height, stream.cctx.width, 3), np.uint8)
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
+        for stream in streams:
+            container.mux(stream.encode())
+    [frame] = read_frames(*open_clips([tmp_path / "two.mkv"]), [0])
+    assert frame.shape == (32, 32, 3)

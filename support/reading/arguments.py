@@ -36,6 +36,8 @@ def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
     """The rows of a table, the clips in a folder, or else the one clip of this name."""
     path = Path(name)
     if path.suffix.lower() in ANNOTATION_SUFFIXES or path.stem == "labels" or manifest_in(path):
+        if not path.exists():
+            raise UserError(f"{path} is missing.")
         corpus = Corpus(replace(args, data=name, limit=None), needs_text=False)
         return corpus.entries(split)
 

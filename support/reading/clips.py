@@ -177,6 +177,8 @@ def within_span(times: np.ndarray, span: Span, fps: float | None, path: Path) ->
     within = times[first:last]
 
     outside = UserError(f"{span.start:g} to {span.end:g} s is not within {path}.")
+    if len(within) == 0 and 0 < first < len(times):
+        raise UserError(f"no frame of {path} starts between {span.start:g} and {span.end:g} s.")
     if len(within) == 0:
         raise outside
     # A caption's end is often rounded up, so it may lie one frame past the end of the video.

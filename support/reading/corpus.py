@@ -8,7 +8,7 @@ from pathlib import Path
 
 from support.console import say
 from support.errors import UserError
-from support.options import DataOptions
+from support.options import DataOptions, fields_of
 from support.reading import annotations, layouts, manifest
 from support.reading.annotations import Row
 from support.reading.clips import Clip, Entry
@@ -24,7 +24,7 @@ SWALLOWED_ROW = re.compile(r"\n.*\.(mp4|mov|webm|mkv|avi)\s*[,;\t|]", re.IGNOREC
 
 class Corpus:
     def __init__(self, args: DataOptions, needs_text: bool = True) -> None:
-        self.args = args
+        self.args = DataOptions(**fields_of(DataOptions, vars(args)))  # so that it can be pickled
         self.needs_text = needs_text
         self.top = Path(args.data)
         self.manifest = manifest.manifest_in(self.top)  # only a folder of tools.extract has one

@@ -79,8 +79,8 @@ def read_image(path: str) -> np.ndarray:
 
 
 def plain_png_size(content: bytes) -> tuple[int, int] | None:
-    """The height and width, if this is an 8-bit RGB PNG with no orientation tag."""
-    if not content.startswith(b"\x89PNG") or b"eXIf" in content:
+    """The height and width, if this is an 8-bit RGB PNG, still and with no orientation tag."""
+    if not content.startswith(b"\x89PNG") or b"eXIf" in content or b"\0\x08acTL" in content:
         return None
     width, height, bits, colour_type = struct.unpack(">IIBB", content[16:26])
     is_rgb = bits == 8 and colour_type == 2
@@ -93,6 +93,8 @@ def decode_with_pillow(content: bytes) -> np.ndarray:
     with Image.open(io.BytesIO(content), formats=IMAGE_FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError("it is over 8192 x 8192 pixels")
+        if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's JPEG is one
+            raise ValueError("it holds several; give each frame a file, or convert it to mp4")
         ImageOps.exif_transpose(image, in_place=True)
 
         if image.mode == "RGB":

@@ -114,7 +114,7 @@ def from_first_key_frame(video: Video) -> Iterator[av.Packet]:
 
 
 def find_stream(container: InputContainer, path: Path, options: dict[str, str]) -> VideoStream:
-    """The first video stream that is no cover picture."""
+    """The video stream that a player shows: the default one, or the first, but no cover."""
     streams = []
     for stream in container.streams.video:
         if stream.disposition.attached_pic not in stream.disposition:
@@ -126,6 +126,7 @@ def find_stream(container: InputContainer, path: Path, options: dict[str, str]) 
             counts = Counter(packet.stream_index for packet in packets if packet.size)
         streams = [stream for stream in streams if counts[stream.index] > 1] or streams
 
+    streams.sort(key=lambda stream: stream.disposition.default not in stream.disposition)
     if not streams or not streams[0].time_base or not streams[0].cctx:
         raise UserError(f"{path} holds no video, or is truncated.")
     return streams[0]

@@ -72,7 +72,7 @@ def parts_of_other_shapes(checkpoint: Checkpoint, model: MMSLT) -> set[str]:
 
 def is_same_lm(checkpoint: Checkpoint, model: MMSLT) -> bool:
     if not checkpoint.is_authors:
-        return checkpoint.header.lm == model.lm.origin.fingerprint
+        return weights.has_its_lm(checkpoint, model)
     if model.config.lm == Config.lm:
         return True
 

@@ -94,6 +94,7 @@ class Saver:
             settings=self.lineage.settings,
             run_flags=self.lineage.run_flags,
             lm=self.model.lm.origin.fingerprint,
+            lm_in_bf16=self.model.lm.origin.fingerprint_in_bf16,
             encoder=self.lineage.encoder,
             round_trip=self.lineage.round_trip,
             trial=self.lineage.trial,

@@ -41,6 +41,14 @@ def stored_weights(checkpoint: Checkpoint, model: MMSLT) -> dict[str, Tensor]:
     return {name: tensors[name] for name in tensors if name.partition(".")[0] not in others}
 
 
+def has_its_lm(checkpoint: Checkpoint, model: MMSLT) -> bool:
+    """Whether the model has the language model that one of our checkpoints was trained with."""
+    header = checkpoint.header
+    if header.settings.get("lm_bf16", False) != model.config.lm_bf16:
+        return header.lm_in_bf16 == model.lm.origin.fingerprint_in_bf16
+    return header.lm == model.lm.origin.fingerprint
+
+
 def load(checkpoint: Checkpoint, model: MMSLT) -> set[str]:
     """The checkpoint must fit the model exactly. Returns the names of the tensors it changed."""
     path = checkpoint.path
@@ -48,7 +56,7 @@ def load(checkpoint: Checkpoint, model: MMSLT) -> set[str]:
     model_tensors = model.state_dict()
     if checkpoint.is_authors:  # their file has the frozen weights too, and no τ
         needed = set(model_tensors) - {"log_tau"}
-    elif checkpoint.header.lm == model.lm.origin.fingerprint:
+    elif has_its_lm(checkpoint, model):
         needed = set(to_save(model))
     else:
         raise UserError(f"{path} was trained with another language model than {model.config.lm}.")

@@ -29,11 +29,13 @@ PATTERNS = {
         r"^[\]}],?$",  # },
         r"""^b?["'].*["'],?$""",  # "a whole line in quotes",
         r'^"[^"]*":',  # "key": ...
+        r"""^\(["'].*\)$""",  # ('a tuple',)
     ],
     "a label": [
         rf"^[\w-]+( [\w-]+)?{LABEL_END}",  # Ground Truth:
         rf"^(\S+ ){{2,4}}{LABEL}{LABEL_END}",  # Sample 1 prediction:
         r"^\[[^]]*\]",  # [pred]
+        r"^(?i:pred|prediction|hyp|hypothesis|ref|reference) ",  # the same, bare
     ],
     "an id": [
         rf"\S*{SUFFIX}",  # a.mp4
@@ -46,15 +48,24 @@ PATTERNS = {
     "a further column": [
         r"\S*(\t|\|(?=.))\S*",  # anything after a tab or a bar
         r"(^| )-?\d+\.\d+$",  # a score
-        r"\S*[,;]$",  # an empty cell
+        r"\S*[,;|]$",  # an empty cell, or the end of a row in Markdown
     ],
 }
 MAX_LOOKED_AT = 999  # characters of a line
+
+# No language has these, so one line in twenty is enough: a terminal's colours, the zeros of UTF-16,
+# Python's \n and \u4eca, and the &apos; of Moses.
+ESCAPE = re.compile(r"[\x00\x1b]|\\(n|u[0-9a-f]{4}|x[0-9a-f]{2})|&(apos|#[0-9]+);")
 
 
 def check_only_words(texts: list[str], path: Path) -> None:
     """Refuse a file in which over two thirds of the lines hold one of these kinds."""
     lines = [unicodedata.normalize("NFKC", text[:MAX_LOOKED_AT]) for text in texts if text]
+    escaped = [match[0] for match in map(ESCAPE.search, lines) if match]
+    if len(escaped) > len(lines) / 20:
+        advice = "write the characters themselves, as plain UTF-8 text"
+        raise UserError(f"{path} holds codes such as {escaped[0]!r}; {advice}.")
+
     for kind, patterns in PATTERNS.items():
         pattern = re.compile("|".join(patterns))
         matches = [pattern.search(line) for line in lines]

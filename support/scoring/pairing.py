@@ -20,6 +20,7 @@ class Sentences:
     column: str | None = None  # that of the sentences, if the file is a table
     has_other_columns: bool = False  # which were not read
     may_have_names: bool = False  # in one of those
+    index: list[str] | None = None  # the cells of a first column without a name, as pandas writes
 
 
 def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
@@ -60,10 +61,31 @@ def check_order_is_safe(hypotheses: Sentences, references: Sentences) -> None:
 
     for side in sides:
         check_names_are_no_sentences(side)
-        numbers = [int(name) for name in side.names or [] if re.fullmatch("[0-9]{1,9}", name)]
-        are_line_numbers = len(numbers) == len(side.texts) and max(numbers) <= len(numbers)
-        if are_line_numbers and numbers != sorted(numbers):
-            raise UserError(f"the lines of {side.source} are numbered out of order; sort them.")
+
+    # A table of references may list numbered clips in any order, and the translations follow it.
+    # But numbered translations have often been sorted, by their length or as text.
+    unordered = []
+    if is_shuffled(references.names) and all(name.isdecimal() for name in references.names or []):
+        unordered.append(references)
+    if is_shuffled(hypotheses.names or hypotheses.index) and hypotheses.source != references.source:
+        unordered.append(hypotheses)
+    if unordered:
+        advice = "sort them, as `sort -V` does, or give both files the clips' names"
+        raise UserError(f"the lines of {unordered[0].source} are numbered out of order; {advice}.")
+
+
+def is_shuffled(names: list[str] | None) -> bool:
+    """Whether the names differ only in a number, which counts the lines but does not rise."""
+    around = set()
+    numbers = []
+    for name in names or []:
+        match = re.fullmatch(r"(.*?)([0-9]{1,9})([^0-9]*)", re.sub(SUFFIX, "", name[-200:]))
+        if match is None:
+            return False
+        around.add((match[1], match[3]))
+        numbers.append(int(match[2]))
+    counts_lines = len(around) == 1 and max(numbers) - min(numbers) <= len(numbers)
+    return counts_lines and numbers != sorted(numbers)
 
 
 def check_no_clip_is_repeated(references: Sentences) -> None:

@@ -14,11 +14,13 @@ from support.options import EvaluationOptions
 from support.reading import annotations, tables
 from support.scoring.not_words import LABEL, check_only_words
 from support.scoring.pairing import Sentences, check_no_clip_is_repeated, paired
-from support.splits import split_named
+from support.splits import SPLIT_WORDS, split_named
 
 GZIP_SIGNATURE = b"\x1f\x8b"
 TABLE_SUFFIXES = (".csv", ".tsv")
-LIKE_A_HEADER = re.compile(rf"((\w+_)?{LABEL}\W+)+|,?0\n")  # "clip_id,prediction", or pandas' "0"
+# Such as "clip_id,prediction", "# Model output", or pandas' "0".
+WHOSE = r"(\w+_|(?i:model|system|ground|gold) )"
+LIKE_A_HEADER = re.compile(rf"#* *({WHOSE}?{LABEL}\W+)+|,?0\n")
 SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 
 
@@ -68,7 +70,7 @@ def read_sentences(flag: str, args: EvaluationOptions) -> Sentences:
     tables.refuse_other_formats(path, lines, "leave only the sentences, one on each line")
     wanted = wanted_columns(column, args)
     if column or is_table(path, lines, wanted, args):
-        return read_column(path, lines, wanted, args)
+        return read_column(path, lines, wanted, args, flag)
 
     first_line = lines[0][:99] if lines else ""
     if LIKE_A_HEADER.fullmatch(first_line):
@@ -88,10 +90,12 @@ def read_lines(path: Path, lines: list[str]) -> Sentences:
     texts = [line.strip() for line in lines]
     check_only_words(texts, path)
 
-    # A program that writes tables puts quotes around only some cells, and doubles those within.
-    for text in texts:
-        is_quoted = text.startswith('"') and text.endswith('"')
-        if is_quoted and (path.suffix.lower() in TABLE_SUFFIXES or '""' in text):
+    # A program that writes tables puts quotes around cells with a comma, and doubles any within.
+    quoted = [text for text in texts if text.startswith('"') and text.endswith('"')]
+    with_comma = [text for text in texts if "," in text]
+    follows_commas = len(with_comma) > 1 and set(with_comma) <= set(quoted)
+    for text in quoted:
+        if follows_commas or path.suffix.lower() in TABLE_SUFFIXES or '""' in text:
             advice = "give it a header, or write the sentences as plain text"
             raise UserError(f"{path} has a table's quotes around {text[:60]}; {advice}.")
     return Sentences(texts, names, str(path), names_are_guessed=names is not None)
@@ -118,7 +122,7 @@ def wanted_columns(column: str | None, args: EvaluationOptions) -> tables.Wanted
         choices += annotations.KNOWN_COLUMNS
 
     if column:  # that is enough to find the header by, so the clips need no names
-        choices.append({"split": "split"})
+        choices.append({"split": given.get("split") or "split"})
         choices = [choice | {"text": tables.column_name(column)} for choice in choices]
     return tables.Wanted(choices, wanted.optional)
 
@@ -134,7 +138,7 @@ def is_table(path: Path, lines: list[str], wanted: tables.Wanted, args: Evaluati
 
 
 def read_column(
-    path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions
+    path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions, flag: str
 ) -> Sentences:
     rows = annotations.read_rows(path, wanted)
     rows = [row for row in rows if is_in_split(row, args.split_name)]
@@ -142,12 +146,23 @@ def read_column(
     header = tables.find_header(lines, wanted)
     assert header is not None  # or the rows would have been refused
     has_other_columns = header.width > len(set(header.positions.values()))
+
+    is_named_for_a_split = re.search(SPLIT_WORDS, path.name.lower())
+    may_hide_splits = has_other_columns and "split" not in header.positions
+    if args.split and flag == "ref" and may_hide_splits and not is_named_for_a_split:
+        advice = "name it with --columns split=A, or leave out --split"
+        raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
+
+    index = None
+    if re.match("[,;\t]", lines[header.line]):
+        index = re.findall(r"(?m)^[0-9]+(?=[,;\t])", "".join(lines[header.line :]))
     is_by_order = annotations.parse_columns(args.columns or "").get("video") == ""
     return replace(
         from_rows(rows, path),
         column=header.columns["text"],
         has_other_columns=has_other_columns,
         may_have_names=has_other_columns and not is_by_order,
+        index=None if is_by_order else index,
     )
 
 

@@ -1,11 +1,15 @@
 """Linear layers for inference. On x86, oneDNN is twice as fast for the few rows of a step."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 IS_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 USE_ONEDNN = IS_X86 and torch.backends.mkldnn.is_available()
+# oneDNN copies the rows in and out. With AVX2, the plain product is as fast for many rows.
+MAX_ROWS = 256 if torch.backends.cpu.get_cpu_capability() == "AVX2" else math.inf
 
 
 class OneDNNLinear(nn.Module):
@@ -17,6 +21,8 @@ class OneDNNLinear(nn.Module):
         self.bias = None if layer.bias is None else layer.bias.detach()
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.shape[:-1].numel() > MAX_ROWS:
+            return F.linear(x, self.weight, self.bias)
         return F.linear(x.to_mkldnn(), self.weight, self.bias).to_dense()
 
 
