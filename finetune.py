@@ -200,9 +200,9 @@ def validate(
     """Translate and score the dev split. Also returns three references, with their translations."""
     batchnorm.copy_from_first_rank(model)  # ranks on a CPU have no SyncBatchNorm, and drift apart
 
-    # translate.py runs an eval-mode copy of the model, in float32 and without gradients. It calls
-    # `encode` once. Then it calls `decode` for one token after another, each time on the 8
-    # likeliest sentences so far: Sec. A's beam search, with a length penalty of 1.
+    # translate.py runs an eval-mode copy of the model, without gradients. It calls `encode` once.
+    # Then it calls `decode` for one token after another, each time on the 8 likeliest sentences
+    # so far: Sec. A's beam search, with a length penalty of 1.
     translator = Translator(model, tokenizer, args.max_new_tokens, args.beams, workers=args.workers)
     hypotheses = translator.translate_split(data.dev, data.descriptions)
     references = [clip.text for clip in data.dev]

@@ -38,7 +38,8 @@ class Whole:
                 sample.append(open_clip(entry, cache))
             except UserError:  # data.py reports it
                 continue
-        return cls(len(entries), sample)
+        count = corpus.manifest.counts[split] if corpus.manifest else len(entries)
+        return cls(count, sample)
 
     @property
     def frames(self) -> float:

@@ -152,6 +152,9 @@ def test_the_loop_and_the_job_array_run_table_3(shell):
         start("table3.sh", "--data", "my features", **variables).wait()
     assert calls() == 2 * in_the_loop
 
+    assert start("table3.sh", FAILS="pretrain.py").wait() == 1
+    assert [words[0] for words in calls()[2 * len(in_the_loop) :]].count("evaluate.py") == 6
+
     runs = set()
     for script, *flags in in_the_loop:
         if "--seed" in flags:
@@ -175,5 +178,5 @@ def test_the_job_for_one_gpu_saves_and_requeues_but_not_after_a_failure(shell):
     stages = ["describe.py", "pretrain.py", "finetune.py"]
     assert [words[0] for words in calls()] == [*stages, "saved", "requeue"]
 
-    assert start("one_gpu.sh", FAILS="pretrain.py", DESCRIPTIONS="theirs").wait() == 1
-    assert calls()[5:] == [["pretrain.py", "--out", "runs/mmslt", "--descriptions-from", "theirs"]]
+    assert start("one_gpu.sh", FAILS="pretrain.py", DESCRIBE="no").wait() == 1
+    assert calls()[5:] == [["pretrain.py", "--out", "runs/mmslt"]]

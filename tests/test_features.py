@@ -24,6 +24,7 @@ import evaluate
 import finetune
 import pretrain
 import translate
+from benchmarks import synthetic
 from support.errors import UserError
 from support.reading import check
 from support.reading.clips import read_features
@@ -69,7 +70,7 @@ def test_the_features_are_V_and_D_of_the_frames(inputs, extracted):
         assert (clip.name, clip.text) == (video.name, video.text)
         np.testing.assert_allclose(np.load(clip.path), V, rtol=2e-3, atol=1e-4)
 
-        [D] = (extracted / "moved").glob(f"D-*/{clip.path.name}")
+        [D] = (extracted / "moved").glob(f"D/{clip.path.name}")
         true_D = store_of(inputs, video).features(video)
         np.testing.assert_allclose(np.load(D), true_D, rtol=1e-3, atol=1e-4)
 
@@ -146,16 +147,18 @@ def test_extraction_resumes_and_loses_nothing(inputs, out, capsys, monkeypatch):
     call(extract, *flags, "--limit", 3, "--descriptions-from", inputs)
     said = capsys.readouterr().err
     assert "9 clips, 7 of them new" in said and "Projected for all 14 clips" in said
-    call(pretrain, *on_features(inputs, out / "features", out), "--batch-size", 2)
-    assert saved(out, "pretrain").header.trial == 3
+    call(pretrain, *on_features(inputs, out / "features", out), "--batch-size", 2, "--limit", 2)
+    assert "Projected for all 8 clips" in capsys.readouterr().err
 
     call(extract, *flags)
     assert "14 clips, 5 of them new" in capsys.readouterr().err
     assert "no descriptions for train3" in refusal(
         pretrain, *on_features(inputs, out / "features", out / "other")
     )
-    assert "and this would not" in refusal(extract, *flags, "--limit", 3)
+    assert "would drop" in refusal(extract, *flags, "--limit", 3)
     assert "image_size was 32, now 48" in refusal(extract, *flags, "--image-size", 48)
+    synthetic.write_descriptions(inputs / "data", out / "others")
+    assert "other descriptions" in refusal(extract, *flags, "--descriptions-from", out / "others")
     assert "holds other files" in refusal(extract, *flags, "--to", inputs / "data")
     assert "features already" in refusal(extract, *flags, "--data", out / "features")
 

@@ -117,6 +117,15 @@ def test_a_result_and_settings_json_say_how_the_run_was_trained(real):
     assert saved(real / "again", "finetune").header.settings.items() <= settings.items()
 
 
+def test_a_checkpoint_tells_whether_its_run_had_finished(trained, out):
+    shutil.copytree(trained / "pretrain", out / "pretrain")
+    taken = [saved(out, "pretrain", name).records[-1] for name in ("best", "last")]
+    assert [(each.is_last, each.epochs_done) for each in taken] == [(False, None), (True, None)]
+    log = out / "pretrain/log.jsonl"
+    log.write_text(log.read_text().splitlines(keepends=True)[0])
+    assert saved(out, "pretrain").records[-1].epochs_done == 1
+
+
 def made_up(real, folder, seed, errors=0.0, change=lambda result: None, count=40):
     """A result with a real one's provenance, and this share of its words wrong."""
     references = [" ".join(random.Random(n).choices(WORDS, k=9)) for n in range(count)]
@@ -160,8 +169,9 @@ def test_a_worse_system_is_told_from_an_equal_one(real, tmp_path, capsys):
     "change, label",
     [
         (lambda result: result.update(beams=1), "evaluate.py --beams 1"),
-        (lambda result: result.update(epochs_done=1), "after only 1 epochs"),
-        (lambda result: result.update(checkpoint="last.safetensors"), "--checkpoint last"),
+        (lambda result: result["training"][0].update(epochs_done=1), "pretrain.py (stopped"),
+        (lambda result: result["training"][1].update(is_last=True), "finetune.py (its last"),
+        (lambda result: result.update(code_checksum=1), "other code than in training"),
         (lambda result: result.update(clips_checksum=1), "--data data ("),
         (lambda result: result["training"][1].update(code_checksum=1), "code"),
         (lambda result: result["training"][0]["described"].update(every=2), "--every 2"),
@@ -172,6 +182,14 @@ def test_whatever_else_decides_a_result_makes_another_row(real, tmp_path, capsys
     runs = [made_up(real, tmp_path / "a", 0), made_up(real, tmp_path / "b", 1, change=change)]
     _, second = rows_of(capsys, *runs)
     assert label in second["run"]
+
+
+def test_a_caveat_names_its_row(real, tmp_path, capsys):
+    def change(result):
+        result.update(features=True, clips_checksum=1)
+
+    call(table, made_up(real, tmp_path / "a", 0), made_up(real, tmp_path / "b", 0, change=change))
+    assert "For row 2: Trained on fixed features" in capsys.readouterr().out
 
 
 def test_ignore_pools_runs(real, tmp_path, capsys):

@@ -41,6 +41,10 @@ MAX_FRAMES = 4092  # of a clip. mBART can translate no longer one.
 class Options(DataOptions):
     to: str = "features"
     """The folder to write."""
+    out: str = DataOptions.out
+    """A run's folder, where the checksums of the clips are kept."""
+    limit: int | None = None
+    """A trial on the first N clips of each split. The same command without it adds the rest."""
     backbone: str = Config.backbone
     """ψ_vis: one of torchvision's ResNets, or timm/NAME for any of timm's models."""
     imagenet: bool = True
@@ -122,7 +126,7 @@ def described_clips(descriptions: Descriptions, clips: list[Clip]) -> list[Clip]
     try:
         descriptions.check([clip for clip in clips if clip.split == "test"])
     except UserError:
-        say("The test split is not described, so only a model with a mapper can translate it.")
+        say("Not all of the test split is described, so it gets no D. A mapper needs none.")
         return needed
     return clips
 
@@ -200,7 +204,7 @@ def main(argv: list[str]) -> None:
     say(
         f"{folder.path} has {len(clips)} clips, {len(missing)} of them new, in {megabytes:,.0f} MB."
     )
-    if LEADER and folder.D_folder is None:
+    if LEADER and folder.descriptions is None:
         say("It has no descriptions: add --descriptions-from, or train with --no-descriptions.")
     if args.limit and missing:
         fixed_bytes = (folder.path / manifest.PSI_VIS_FILE).stat().st_size

@@ -6,14 +6,14 @@
 #
 #     sbatch tools/one_gpu.sh --data DIR
 #
-# The arguments are the flags for the data. DESCRIBE, PRETRAIN and FINETUNE hold further flags for
-# one command each. If DESCRIPTIONS names a folder of descriptions, nothing is described.
+# The arguments go to every command, so they are flags for the data. The variables DESCRIBE,
+# PRETRAIN, FINETUNE and EVALUATE hold further flags for one command. DESCRIBE=no leaves that one out.
 source tools/jobs.sh
 out=${OUT:-runs/mmslt}
 
-if [[ -z ${DESCRIPTIONS:-} ]]; then
+if [[ ${DESCRIBE:-} != no ]]; then
   run describe.py "$@" --out "$out" ${DESCRIBE:-}
 fi
-run pretrain.py "$@" --out "$out" --descriptions-from "${DESCRIPTIONS:-$out}" ${PRETRAIN:-}
-run finetune.py --out "$out" ${FINETUNE:-}
-run evaluate.py --out "$out"
+run pretrain.py "$@" --out "$out" ${PRETRAIN:-}
+run finetune.py "$@" --out "$out" ${FINETUNE:-}
+run evaluate.py "$@" --out "$out" ${EVALUATE:-}

@@ -94,7 +94,7 @@ def main(argv: list[str]) -> None:
 
     groups = variants.group(results, args.ignore)
     rows = rows_of(groups, sentences=len(results[0].references))
-    notes = notes_on(results)
+    notes = notes_on(groups)
     if any(row.seeds == 1 for row in rows):
         notes.append("A p-value needs at least two seeds in its row, and in the first.")
 

@@ -7,7 +7,8 @@
 #     bash tools/table3.sh --data features      one run after another
 #     sbatch tools/table3.sh --data features    a job for each
 #
-# The arguments go to each run's first stage. PRETRAIN and FINETUNE hold further flags for one stage.
+# The arguments go to every command, so they are flags for the data. The variable NETWORK holds flags
+# for each run's network. PRETRAIN, FINETUNE and EVALUATE hold further flags for one command.
 source tools/jobs.sh
 
 flags_of_row=(
@@ -18,16 +19,19 @@ flags_of_row=(
   [5]=""
 )
 
+status=0
 for job in ${SLURM_ARRAY_TASK_ID:-$(seq 0 14)}; do
   row=$((job % 5 + 1))
   seed=$((job / 5))
-  out=${OUT:-runs/table3}/row$row-seed$seed
+  common=("$@" --out "${OUT:-runs/table3}/row$row-seed$seed")
+  first="--seed $seed ${flags_of_row[row]} ${NETWORK:-}"  # the later commands inherit these
 
+  # A run that fails does not keep the others from running.
   if ((row <= 2)); then  # these have no stage 1
-    run finetune.py "$@" --out "$out" --seed $seed ${flags_of_row[row]} ${FINETUNE:-}
+    run finetune.py "${common[@]}" $first ${FINETUNE:-}
   else
-    run pretrain.py "$@" --out "$out" --seed $seed ${flags_of_row[row]} ${PRETRAIN:-}
-    run finetune.py --out "$out" ${FINETUNE:-}
-  fi
-  run evaluate.py --out "$out"
+    run pretrain.py "${common[@]}" $first ${PRETRAIN:-} &&
+      run finetune.py "${common[@]}" ${FINETUNE:-}
+  fi && run evaluate.py "${common[@]}" ${EVALUATE:-} || status=1
 done
+exit $status

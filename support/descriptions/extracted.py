@@ -8,17 +8,17 @@ import numpy as np
 from support.errors import UserError
 from support.reading import arrays
 from support.reading.clips import Clip
-from support.reading.manifest import Manifest
+from support.reading.manifest import D_FOLDER, Manifest
 
 
 class ExtractedDescriptions:
     """It reads as a Store does."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        if manifest.descriptions is None or manifest.D_folder is None:
+        if manifest.descriptions is None:
             advice = "extract again with --descriptions-from, or train with --no-descriptions"
             raise UserError(f"{folder} was extracted without descriptions; {advice}.")
-        self.path = folder / manifest.D_folder
+        self.path = folder / D_FOLDER
         self.settings = manifest.descriptions
         self.encoder = str(manifest.encoder)
 

@@ -1,9 +1,9 @@
 """The folder that tools.extract writes, and the file in it that lists the clips.
 
-mmslt-features.json       the manifest. It is written last, so it marks a finished folder.
+mmslt-features.json       the manifest. It is written last, so all that it lists is there.
 psi_vis.safetensors       the ψ_vis that made the features, and its settings, as a checkpoint
 V/STAMP.npy               a clip's V, float16 (T, C), named by the checksum of its frames
-D-SETTINGS/STAMP.npy      its D, float16 (T, C̄), under the checksum of describe.py's settings
+D/STAMP.npy               its D, float16 (T, C̄)
 """
 
 import json
@@ -19,6 +19,7 @@ FORMAT = 1
 FILE = "mmslt-features.json"
 PSI_VIS_FILE = "psi_vis.safetensors"
 V_FOLDER = "V"
+D_FOLDER = "D"
 
 
 class Unfinished(UserError):
@@ -42,8 +43,8 @@ class Manifest:
     psi_vis: int  # the checksum of its weights
     descriptions: dict[str, Any] | None  # describe.py's settings
     encoder: str | None  # ψ_de and its pooling
-    D_folder: str | None
     limit: int | None  # if it holds only the first clips of each split
+    counts: dict[str, int]  # by split, how many clips the data set has in all
     skipped: dict[str, list[str]]  # by split, the names of the clips that were left out
     clips: list[Listed]
 

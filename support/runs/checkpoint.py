@@ -38,10 +38,17 @@ class Checkpoint:
     @property
     def records(self) -> list[Record]:
         """How its weights were trained. The authors' and earlier releases' files do not say."""
-        if self.header.training:
-            return [Record(**stored) for stored in self.header.training]
-        seed = self.header.settings.get("seed")
-        return [Record(self.header.stage, seed, weights=checksum(self.tensors))]
+        records = [Record(**stored) for stored in self.header.training]
+        if not records:
+            seed = self.header.settings.get("seed")
+            records = [Record(self.header.stage, seed, weights=checksum(self.tensors))]
+
+        # `last` knows how far the run has come. For `best`, only the log beside it does.
+        is_last = any(name.partition(".")[0] in self.header.parts for name in self.tensors)
+        due = self.header.settings.get("epochs", 0)
+        done = self.header.epoch if is_last else len(files.read_log(self.path.parent)) or due
+        own = replace(records.pop(), is_last=is_last, epochs_done=done if done < due else None)
+        return [*records, own]
 
     @classmethod
     def read(cls, path: str | Path, stage: str | None = None) -> "Checkpoint":

@@ -81,12 +81,12 @@ def check_model_reads(clip: Clip, model: MMSLT, cache: FileCache) -> None:
     if width is not None or not clip.is_features:
         return
 
-    folder = clip.path.absolute().parent.parent
+    parent = clip.path.absolute().parent
 
     def is_from_own_psi_vis() -> bool:
-        extractor = Extractor.of(folder)
+        extractor = Extractor.of(parent.parent) if parent.name == manifest.V_FOLDER else None
         return extractor is not None and extractor.is_in(model.state_dict(), vars(model.config))
 
-    if not cache.once(("extractor", folder), is_from_own_psi_vis):
+    if not cache.once(("extractor", parent), is_from_own_psi_vis):
         cause = f"{clip.path} is not from this model's ψ_vis"
         raise clip.error(f"{cause}; give the video, or run tools.extract with its --checkpoint.")

@@ -31,10 +31,9 @@ class FeatureFolder:
         self.psi_vis_path = path / manifest.PSI_VIS_FILE
         self.checksum = 0  # of ψ_vis
 
-        # These three are as in the Manifest.
+        # These two are as in the Manifest.
         self.descriptions: dict | None = None
         self.encoder: str | None = None
-        self.D_folder: str | None = None
 
     def check_is_free(self) -> None:
         if names_in(self.path) and not self.psi_vis_path.exists():
@@ -69,21 +68,20 @@ class FeatureFolder:
             raise UserError(f"{cause}; choose another --to.")
 
     def take_over(self, clips: list[Clip]) -> None:
-        """A finished folder may gain clips and descriptions. It never loses any."""
+        """A finished folder may gain clips. Runs have read those that it has, so they stay."""
         try:
             earlier = manifest.manifest_in(self.path)
         except manifest.Unfinished:
             return
         assert earlier is not None
 
-        names = {(clip.split, clip.name) for clip in clips}
+        wanted = {(clip.split, clip.name, self.file_name(clip)) for clip in clips}
         for listed in earlier.clips:
-            if (listed.split, listed.name) not in names:
-                cause = f"{self.path} has the {listed.split} clip {listed.name}, and this would not"
+            if (listed.split, listed.name, listed.file) not in wanted:
+                cause = f"{self.path} holds {listed.name}, which this command would drop or change"
                 raise UserError(f"{cause}; choose another --to.")
         self.descriptions = earlier.descriptions
         self.encoder = earlier.encoder
-        self.D_folder = earlier.D_folder
 
     def V_path(self, clip: Clip) -> Path:
         return self.path / manifest.V_FOLDER / self.file_name(clip)
@@ -100,19 +98,22 @@ class FeatureFolder:
 
     def add_V(self, clip: Clip, V: np.ndarray) -> None:
         if len(V) != len(clip.at_rate(self.config.frame_rate)):
-            advice = "training would leave them out again, so extract with its defaults unchanged"
-            raise UserError(f"data.py has left out frames of {clip.name}; {advice}.")
-        write_array(self.V_path(clip), V, clip)
+            advice = "undo that edit while you extract, because training applies it"
+            raise UserError(f"frames_to_use drops frames of {clip.name}; {advice}.")
+        files.write(self.V_path(clip), as_file(V, clip))
 
     def add_descriptions(self, descriptions: Descriptions, clips: list[Clip]) -> None:
         self.descriptions = descriptions.settings
         self.encoder = encoder_of(descriptions)
-        self.D_folder = f"D-{json_checksum(descriptions.settings):08x}"
         for clip in progress(clips, "copying descriptions", unit="clip", delay=2):
-            path = self.path / self.D_folder / self.file_name(clip)
+            used = clip.at_rate(self.config.frame_rate)
+            content = as_file(descriptions.features(clip)[used], clip)
+            path = self.path / manifest.D_FOLDER / self.file_name(clip)
             if not path.exists():
-                used = clip.at_rate(self.config.frame_rate)
-                write_array(path, descriptions.features(clip)[used], clip)
+                files.write(path, content)
+            elif path.read_bytes() != content:
+                cause = f"{self.path} holds other descriptions of {clip.name}"
+                raise UserError(f"{cause}; choose another --to.")
 
     def finish(self, corpus: Corpus, lang: str, clips: list[Clip]) -> None:
         listing = []
@@ -133,17 +134,17 @@ class FeatureFolder:
             psi_vis=self.checksum,
             descriptions=self.descriptions,
             encoder=self.encoder,
-            D_folder=self.D_folder,
             limit=corpus.args.limit,
+            counts={split: len(corpus.all_entries(split)) for split in corpus.splits},
             skipped={split: corpus.skipped_names(split) for split in corpus.splits},
             clips=listing,
         ).write(self.path)
 
 
-def write_array(path: Path, features: np.ndarray, clip: Clip) -> None:
+def as_file(features: np.ndarray, clip: Clip) -> bytes:
     """In float16, which halves the folder and keeps three digits."""
     if not (np.abs(features) <= np.finfo(np.float16).max).all():
         raise UserError(f"the features of {clip.name} are not finite, or too large for 16 bits.")
     content = io.BytesIO()
     np.save(content, features.astype(np.float16))
-    files.write(path, content.getvalue())
+    return content.getvalue()

@@ -3,7 +3,9 @@
 import json
 import os
 import zlib
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
+
+import torch
 
 from model import Config
 from support.descriptions.store import NOT_FITTED
@@ -32,6 +34,7 @@ NOT_RECORDED = {
     *("out", "checkpoint", "columns", "fps", "lang", "skip_bad_clips", "limit", "seed"),
     *("workers", "compile", "save_minutes", "tensorboard", "log_every", "inherited"),
 }
+PRECISIONS = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 DESCRIBED = "describe.py's settings"
 START_AGAIN = "choose another --out, or rename that folder to start again"
 
@@ -103,7 +106,12 @@ class Lineage:
 
         # What the run began from stays as it was, even if another file now stands in for that.
         if saved.header.training:
-            self.records[:-1] = saved.records[:-1]
+            *before, so_far = saved.records
+            own = self.records[-1]
+            if so_far.code_checksum != own.code_checksum:  # its weights come from both
+                both_codes = json_checksum([so_far.code_checksum, own.code_checksum])
+                own = replace(own, code_checksum=both_codes)
+            self.records = [*before, own]
 
     def identity_of(self, saved: Checkpoint) -> Settings:
         """A run from before a flag was added has that flag's default."""
@@ -142,12 +150,14 @@ def record_of(args: RunOptions, data: TrainingData, lm_checksum: int) -> Record:
             network[name] = value
         else:
             flags[name] = value
+    flags["precision"] = PRECISIONS[args.dtype]  # what "auto" has come to
     if args.init_from:  # whose own records say what it is
         flags["init_from"] = True
 
     described = None
     if data.descriptions is not None:
         described = dict(data.descriptions.settings)
+        del described["aspect"]  # which is no flag
         for number, prompt in PROMPTS.items():
             if described.get("prompt") == prompt:
                 described["prompt"] = number

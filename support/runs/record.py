@@ -34,6 +34,10 @@ class Record:
     commit: str | None = None
     code_checksum: int | None = None
 
+    # Which of the run's weights were taken, if not the best of a run that had finished.
+    is_last: bool = False
+    epochs_done: int | None = None
+
     weights: int | None = None  # the checksum of weights that came without a record
 
 

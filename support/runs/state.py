@@ -60,6 +60,8 @@ def open_state(
                 saver.save(state.reached)
             if is_out_of_memory(error):
                 advice = "run again with a smaller --chunk-frames"
+                if data.train[0].is_features:
+                    advice = "start again with --lm-bf16, or a smaller --batch-size"
                 raise UserError(f"the device ran out of memory; {advice}.") from None
             raise
 

@@ -65,6 +65,8 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
 
     corpus = Corpus(args)
     lang = corpus.lang
+    if corpus.manifest is not None and corpus.manifest.limit:
+        say(f"This is a trial: {args.data} was extracted with --limit {corpus.manifest.limit}.")
     clips = corpus.clips(["train", "dev"])
     train = [clip for clip in clips if clip.split == "train"]
     dev = [clip for clip in clips if clip.split == "dev"]

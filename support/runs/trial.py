@@ -66,13 +66,14 @@ def tell_full_cost(args: RunOptions, data: TrainingData, model: MMSLT, timings: 
     clips = args.batch_size // ranks.SIZE
     largest = largest_batch(full_lengths, clips, default_epochs * steps)
     more_frames = largest - largest_batch(trial_lengths, clips, len(timings.steps))
-    more_steps = clips * (max(full_lengths) - max(trial_lengths)) / 4  # with their padding
-    more_bytes = more_steps * token_activations(model).total
-    if not data.train[0].is_features:
-        more_bytes += more_frames * frame_bytes(model)
+    more_positions = clips * (max(full_lengths) - max(trial_lengths)) / 4  # with their padding
+    more_bytes = more_positions * token_activations(model).total
     peak = projection.peak_bytes()
-    planned = USABLE * memory.device_bytes()
-    peak = max(peak, min(planned, peak + more_bytes))
+    if data.train[0].is_features:  # for which there is nothing to plan
+        peak += max(0, more_bytes)
+    else:
+        wanted = peak + more_bytes + more_frames * frame_bytes(model)
+        peak = max(peak, min(wanted, USABLE * memory.device_bytes()))
 
     # While `last` is written, the one before it is still there.
     folder = args.folder(args.stage)

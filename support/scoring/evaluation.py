@@ -13,6 +13,7 @@ from support.language import Tokenizer
 from support.options import EvaluationOptions
 from support.reading.corpus import Corpus
 from support.reading.notices import Notices
+from support.runs import record
 from support.runs.network import load_network
 from support.runs.seen import Seen
 from support.runs.settings import settle_evaluation
@@ -82,8 +83,8 @@ class Evaluation[Options: EvaluationOptions]:
             checkpoint=str(self.checkpoint.path),
             clips_checksum=zlib.crc32(repr([clip.stamp for clip in self.clips]).encode()),
             trial=self.limit or header.trial,
-            epochs_done=self.epochs_done(),
-            features=any(record.features for record in records),
+            code_checksum=record.code_checksum(),
+            features=any(each.features for each in records),
             seed=records[-1].seed,
             commit=records[-1].commit,
             training=records,
@@ -94,12 +95,6 @@ class Evaluation[Options: EvaluationOptions]:
         """That of this command, or of the one that extracted its features."""
         manifest = self.corpus.manifest
         return self.args.limit or (manifest.limit if manifest else None)
-
-    def epochs_done(self) -> int | None:
-        """If the log beside the checkpoint shows that its run has not finished."""
-        done = len(files.read_log(self.checkpoint.path.parent))
-        due = self.checkpoint.header.settings.get("epochs", 0)
-        return done if 0 < done < due else None
 
     def warning(self, seen: dict[str, int]) -> str | None:
         warnings = []

@@ -44,7 +44,7 @@ class Provenance:
     checkpoint: str
     clips_checksum: int
     trial: int | None  # the --limit of this evaluation, or of a run behind it
-    epochs_done: int | None  # only if stage 2 had not finished
+    code_checksum: int  # of the code that translated
     features: bool  # whether any of the training was on features
     seed: int | None  # these two are stage 2's
     commit: str | None
@@ -55,8 +55,9 @@ class Provenance:
         notes = []
         if self.features:
             notes.append(FEATURES_NOTE)
-        if self.epochs_done is not None:
-            notes.append(f"Stage 2 has not finished: it has done {self.epochs_done} epochs.")
+        for run in self.training:
+            if run.epochs_done is not None:
+                notes.append(f"{run.stage}.py was stopped after epoch {run.epochs_done}.")
         if self.resampled or self.reshaped:
             counts = f"{self.resampled} were resampled and {self.reshaped} reshaped"
             notes.append(f"To match the training clips, {counts} (--fit {self.fit}).")

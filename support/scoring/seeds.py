@@ -28,8 +28,8 @@ def p_value(ours: Runs, theirs: Runs, sentences: int) -> float | None:
 
     That difference has three sources of noise: our seeds, their seeds, and the sentences. At any
     level of confidence, each source gives a margin, which is its standard error times its own t.
-    The test adds the squares of the margins (Banerjee, 1961). With as few as three seeds, Welch's
-    test finds too many differences, and this one does not.
+    The test adds the squares of the margins (Banerjee, 1961). That holds its level with any
+    number of seeds, however unequal the three sources are.
     """
     seeds = [len(ours.scores), len(theirs.scores)]
     if min(*seeds, sentences) < 2:
@@ -41,7 +41,7 @@ def p_value(ours: Runs, theirs: Runs, sentences: int) -> float | None:
         variance_of_mean = runs.scores.var(ddof=1) / count
         squared_margins += variance_of_mean * quantiles_of_t(count - 1) ** 2
 
-    # p is the share of the levels at which the margin covers the difference.
+    # p is the significance level at which the whole margin just equals the difference.
     observed = abs(ours.scores.mean() - theirs.scores.mean())
     is_covered = np.sqrt(squared_margins) >= observed - 1e-9  # allowing for rounding
     return (1 + int(is_covered.sum())) / (1 + DRAWS)

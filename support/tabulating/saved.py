@@ -1,6 +1,7 @@
 """The results that evaluate.py has saved, and whether they may stand in one table."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,9 +96,9 @@ def why_not_comparable(one: Saved, other: Saved) -> str | None:
     return None
 
 
-def notes_on(results: list[Saved]) -> list[str]:
-    """What the reader of a table must know of its results."""
-    first = results[0]
+def notes_on(groups: dict[str, list[Saved]]) -> list[str]:
+    """What the reader of a table must know of its rows, which `groups` has by their labels."""
+    first = next(iter(groups.values()))[0]
     count = f"{len(first.references)} {first.provenance.split} sentences"
     if first.provenance.skipped:
         count += f", with {len(first.provenance.skipped)} more left out"
@@ -107,9 +108,15 @@ def notes_on(results: list[Saved]) -> list[str]:
         f"Scoring: {first.convention}; BLEU {first.signature}.",
     ]
 
-    for result in results:
-        if result.provenance.features:
-            notes.append(FEATURES_NOTE)
-        if result.provenance.warning:
-            notes.append(result.provenance.warning)
-    return list(dict.fromkeys(notes))
+    rows_with: dict[str, set[int]] = defaultdict(set)
+    for number, results in enumerate(groups.values(), start=1):
+        for result in results:
+            if result.provenance.features:
+                rows_with[FEATURES_NOTE].add(number)
+            if result.provenance.warning:
+                rows_with[result.provenance.warning].add(number)
+
+    for note, numbers in rows_with.items():
+        rows = " and ".join(f"row {number}" for number in sorted(numbers))
+        notes.append(note if len(numbers) == len(groups) else f"For {rows}: {note}")
+    return notes

@@ -77,7 +77,8 @@ def variant_of(result: Saved) -> Variant:
 
     for earlier, record in stages:
         for name, value in (record.described or {}).items():
-            variant[Key(f"{earlier}describe.py", name)] = Setting(value, flag(name, value))
+            if value is not None:
+                variant[Key(f"{earlier}describe.py", name)] = Setting(value, flag(name, value))
         for name, setting in own_settings(record, shared).items():
             variant[Key(f"{earlier}{record.stage}.py", name)] = setting
 
@@ -98,13 +99,14 @@ def shared_settings(record: Record) -> dict[str, Setting]:
     settings = as_settings(record.network)
     settings["lm"] = Setting(record.lm_checksum, flag("lm", record.lm))
     settings["data"] = Setting(record.clips_checksum, data_flag(str(record.data)))
-    commit = (record.commit or "").removesuffix("-dirty")[:7]
-    settings["code"] = Setting(record.code_checksum, f"code {commit}".strip())
+    commit = record.commit or ""
+    code = "edited code" if commit.endswith("-dirty") else "code"
+    settings["code"] = Setting(record.code_checksum, f"{code} {commit[:7]}".strip())
     return settings
 
 
 def own_settings(record: Record, shared: dict[str, Setting]) -> dict[str, Setting]:
-    """A stage's flags, and whatever of the shared settings it has otherwise than the last stage."""
+    """A stage's flags, and any shared setting that differs from the last stage's."""
     settings = {"stage": Setting(record.stage, "")}  # that it was run at all
     for name, setting in shared_settings(record).items():
         if shared.get(name) != setting:
@@ -112,7 +114,14 @@ def own_settings(record: Record, shared: dict[str, Setting]) -> dict[str, Settin
     for name in shared.keys() - shared_settings(record).keys():
         if record.weights is None:
             settings[name] = Setting(None, f"without {shared[name].text}")
-    return settings | as_settings(record.flags)
+    settings |= as_settings(record.flags)
+
+    if record.is_last:
+        settings["checkpoint"] = Setting("last", "(its last weights)")
+    if record.epochs_done is not None:
+        done = record.epochs_done
+        settings["unfinished"] = Setting(done, f"(stopped after epoch {done})")
+    return settings
 
 
 def evaluation_settings(result: Saved) -> dict[str, Setting]:
@@ -126,11 +135,8 @@ def evaluation_settings(result: Saved) -> dict[str, Setting]:
     values = {name: getattr(provenance, name) for name in usual}
     settings = as_settings({name: values[name] for name in usual if values[name] != usual[name]})
 
-    if PurePath(provenance.checkpoint).stem == "last":
-        settings["checkpoint"] = Setting("last", "--checkpoint last")
-    if provenance.epochs_done is not None:
-        done = provenance.epochs_done
-        settings["unfinished"] = Setting(done, f"after only {done} epochs")
+    if last.code_checksum not in (None, provenance.code_checksum):
+        settings["code"] = Setting(provenance.code_checksum, "(with other code than in training)")
     return settings
 
 
