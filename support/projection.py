@@ -104,10 +104,15 @@ def tell_for_one_pass(
     tell(sum(whole.count for whole in wholes), duration(seconds), peak_bytes(), disk_bytes)
 
 
-def tell(clips: int, time: str, memory_bytes: float, disk_bytes: float) -> None:
+def tell(
+    clips: int, time: str, memory_bytes: float, disk_bytes: float, most_bytes: float = 0
+) -> None:
+    """`most_bytes` is how far the process may grow by keeping freed memory."""
     where = "GPU memory" if torch.cuda.is_available() else "memory"
     if ranks.SIZE > 1:
         where += f" on each of {ranks.SIZE} ranks"
+    if most_bytes > memory_bytes:
+        where += f" (with what it keeps for reuse, up to {size_in_words(most_bytes)})"
     say(f"Projected for all {clips:,} clips on this machine:")
     say(f"  time: {time}")
     say(f"  peak: {size_in_words(memory_bytes)} of {where}")

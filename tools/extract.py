@@ -126,7 +126,7 @@ def described_clips(descriptions: Descriptions, clips: list[Clip]) -> list[Clip]
     try:
         descriptions.check([clip for clip in clips if clip.split == "test"])
     except UserError:
-        say("Not all of the test split is described, so it gets no D. A mapper needs none.")
+        say("The test split gets no descriptions. Only the ablations without a mapper need them.")
         return needed
     return clips
 

@@ -69,16 +69,18 @@ def tell_full_cost(args: RunOptions, data: TrainingData, model: MMSLT, timings: 
     more_positions = clips * (max(full_lengths) - max(trial_lengths)) / 4  # with their padding
     more_bytes = more_positions * token_activations(model).total
     peak = projection.peak_bytes()
+    planned = 0.0
     if data.train[0].is_features:  # for which there is nothing to plan
         peak += max(0, more_bytes)
     else:
         wanted = peak + more_bytes + more_frames * frame_bytes(model)
-        peak = max(peak, min(wanted, USABLE * memory.device_bytes()))
+        planned = USABLE * memory.device_bytes()
+        peak = max(peak, min(wanted, planned))
 
     # While `last` is written, the one before it is still there.
     folder = args.folder(args.stage)
     disk_bytes = projection.bytes_in(folder) + args.last_checkpoint().stat().st_size
-    projection.tell(train.count, time, peak, disk_bytes)
+    projection.tell(train.count, time, peak, disk_bytes, most_bytes=planned)
 
 
 def lengths_of(clips: list[Clip], data: TrainingData) -> list[int]:

@@ -19,7 +19,7 @@ METRICS = {
 }
 FEATURES_NOTE = (
     "Trained on fixed features, which is not the paper's method: there is no augmentation, "
-    "and the paper's Table C.6 loses 5.8 BLEU-4 by freezing ψ_vis."
+    "and the paper's Table C.6 loses 5.8 BLEU-4 by freezing the visual encoder."
 )
 
 

@@ -36,7 +36,8 @@ def p_value(ours: Runs, theirs: Runs, sentences: int) -> float | None:
         return None
 
     differences = ours.resampled.mean(axis=0) - theirs.resampled.mean(axis=0)
-    squared_margins = differences.var(ddof=1) * quantiles_of_t(sentences - 1) ** 2
+    variance = differences.var(ddof=1) * sentences / (sentences - 1)  # a bootstrap's is too small
+    squared_margins = variance * quantiles_of_t(sentences - 1) ** 2
     for runs, count in zip((ours, theirs), seeds, strict=True):
         variance_of_mean = runs.scores.var(ddof=1) / count
         squared_margins += variance_of_mean * quantiles_of_t(count - 1) ** 2

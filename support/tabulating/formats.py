@@ -75,8 +75,10 @@ def as_latex(rows: list[Row], metric: str, notes: list[str]) -> str:
     return "\n".join(
         [
             r"\begin{table}",
-            r"\centering\small",
+            r"\centering\footnotesize",
             rf"\caption{{{latex_text(' '.join(notes))}}}",
+            r"\label{tab:results}",
+            r"\setlength{\tabcolsep}{3pt}",
             rf"\begin{{tabular}}{{l{'r' * (len(columns) - 1)}}}",
             r"\hline",
             " & ".join(columns) + r" \\",

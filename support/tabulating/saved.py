@@ -104,7 +104,7 @@ def notes_on(groups: dict[str, list[Saved]]) -> list[str]:
         count += f", with {len(first.provenance.skipped)} more left out"
     notes = [
         f"The mean and the standard deviation over seeds, on {count}.",
-        "p is against the first row, and covers both seeds and sentences.",
+        "p is against the first row, by Banerjee's test over both seeds and sentences.",
         f"Scoring: {first.convention}; BLEU {first.signature}.",
     ]
 
