@@ -37,7 +37,7 @@ def count(module, trainable=False):
 def full_size(config):
     with torch.device("meta"):
         lm = hf.MBartForConditionalGeneration(config)
-        lm.origin = Origin(0, frozenset(lm.state_dict()))
+        lm.origin = Origin(0, 0, frozenset(lm.state_dict()))
         return MMSLT(Config(imagenet=False), lm)
 
 

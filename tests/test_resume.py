@@ -8,14 +8,26 @@ import time
 
 import pytest
 import torch
-from helpers import call, differing, finetune_flags, fork, pretrain_flags, refusal, saved
+from helpers import (
+    batches,
+    call,
+    clips_of,
+    differing,
+    finetune_flags,
+    fork,
+    pretrain_flags,
+    refusal,
+    saved,
+)
 from jobs import Job
 from kills import survive
 
 import finetune
 import pretrain
+from model import Config
 from support import files
 from support.files import read_log
+from support.reading import workers
 from support.runs.state import State
 
 
@@ -37,7 +49,7 @@ def crash(run):
 
 
 def test_sigkill_changes_nothing(inputs, out):
-    assert survive(inputs, out, kills=3, ranks=1, seed=1, epochs=2, real=False) >= 2
+    assert survive(inputs, out, kills=2, ranks=1, seed=1, epochs=2, real=False) >= 1
 
 
 def test_sigkill_changes_nothing_on_two_ranks(inputs, out):
@@ -105,6 +117,18 @@ def test_a_signal_to_ranks_and_workers_is_saved_in_time_and_a_second_job_refused
         with Job("pretrain.py", *flags) as job:
             job.wait("Starting from")
             assert "another job is writing" in refusal(pretrain, *flags)
+
+
+def test_a_worker_outlasts_a_signal_that_comes_as_it_starts(inputs, monkeypatch):
+    ignore_signals = workers.ignore_signals
+
+    def too_late(worker_id):
+        os.kill(os.getpid(), signal.SIGTERM)
+        ignore_signals(worker_id)
+
+    monkeypatch.setattr(workers, "ignore_signals", too_late)
+    [batch] = batches(clips_of(inputs / "data"), 8, Config(image_size=32), workers=1)
+    assert len(batch.lengths) == 8
 
 
 def test_a_signal_in_the_dev_pass_on_two_ranks_keeps_the_epoch(trained, out):

@@ -19,6 +19,7 @@ from support.reading.clips import Clip
 
 MAX_WORKERS = 16
 MAX_THREADS = 4  # each holds a clip in memory
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def count(requested: int | None, clips: int) -> int:
@@ -68,13 +69,23 @@ class CatchErrors(Dataset):
 
 def samples_of(loader: DataLoader, clips: Sequence[Clip]) -> Iterator[Any]:
     """The loader's samples. This is the other half of CatchErrors, in the main process."""
-    items: Iterable[Any] = loader
     if loader.num_workers == 0 and any(clip.is_video for clip in clips):
         items = in_threads(loader.dataset, loader.sampler)
+    else:
+        items = start(loader)
     for item in items:
         if isinstance(item, UserError):
             raise item
         yield item
+
+
+def start(loader: DataLoader) -> Iterator[Any]:
+    """Start any workers with the stop signals held back, until `ignore_signals` has run in each."""
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
 
 
 def in_threads(dataset: Dataset, order: Iterable[int]) -> Iterator[Any]:
@@ -102,8 +113,9 @@ def move_to_shared_memory(sample: Iterable[object]) -> None:
 
 def ignore_signals(worker_id: int) -> None:
     """Ctrl-C and Slurm's SIGTERM reach the workers too. They must last until the run is saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 @atexit.register
