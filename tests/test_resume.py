@@ -49,7 +49,7 @@ def crash(run):
 
 
 def test_sigkill_changes_nothing(inputs, out):
-    assert survive(inputs, out, kills=2, ranks=1, seed=1, epochs=2, real=False) >= 1
+    assert survive(inputs, out, kills=3, ranks=1, seed=1, epochs=2, real=False) >= 1
 
 
 def test_sigkill_changes_nothing_on_two_ranks(inputs, out):

@@ -1,3 +1,4 @@
+import multiprocessing
 import shutil
 import struct
 
@@ -121,8 +122,11 @@ def test_a_damaged_frame_is_named(tmp_path, kind, share, workers):
     synthetic.write_clip(tmp_path / "clip", 3, 48, 64, kind, 0)
     file = tmp_path / f"clip/images0002.{kind}"
     file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
+    children = set(multiprocessing.active_children())
     with pytest.raises(UserError, match=r"^\S+images0002.* cannot be read"):
         list(batches(open_clips([file.parent] * 2), 2, Config(image_size=32), workers))
+    # Workers that are left would stall the program later.
+    assert set(multiprocessing.active_children()) <= children
 
 
 @pytest.mark.parametrize("shape", [(260, 210), (512, 512), (720, 1280)])

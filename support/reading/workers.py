@@ -73,10 +73,14 @@ def samples_of(loader: DataLoader, clips: Sequence[Clip]) -> Iterator[Any]:
         items = in_threads(loader.dataset, loader.sampler)
     else:
         items = start(loader)
-    for item in items:
-        if isinstance(item, UserError):
-            raise item
-        yield item
+    try:
+        for item in items:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+    finally:
+        # This stops the workers. Left to the garbage collector, it takes ten seconds for each.
+        del items
 
 
 def start(loader: DataLoader) -> Iterator[Any]:
