@@ -4,17 +4,18 @@ python grade.py [--assignment 1]                      in a student's copy, on th
 python course/grade.py COPY --results results.json    in the project, on new inputs
 """
 
-import functools
 import importlib
 import json
 import secrets
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 import tyro
+from grade_functions import replace_function
 from grade_parts import PARTS, Part
 from grade_processes import NoAnswer, Numbers, run
 
@@ -22,6 +23,7 @@ HERE = Path(__file__).resolve().parent
 PUBLIC_ANSWERS = HERE / "expected.json"  # only a student's copy has it
 PUBLIC_SEED = 0
 REAL_CODE_SECONDS = 60
+MAX_DEPTH = 3  # of the folders around a student's copy
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,22 @@ class Mistake(Exception):
     """The student's numbers differ from the right ones."""
 
 
-def answer(part: Part, source: Path, seed: int, seconds: float = REAL_CODE_SECONDS) -> Numbers:
-    """The numbers that the code in `source` gives for a part."""
-    rng = np.random.default_rng([seed, PARTS.index(part)])
-    return run(functools.partial(part.check, rng), source, seconds)
+def answer(
+    part: Part,
+    source: Path,
+    seed: int,
+    seconds: float = REAL_CODE_SECONDS,
+    lent: Sequence[Part] = (),
+) -> Numbers:
+    """The numbers that the code in `source` gives, with the real functions of the `lent` parts."""
+
+    def work() -> Numbers:
+        for other in lent:
+            real_source = (HERE.parent / other.file).read_text("utf-8")
+            replace_function(other.file, other.function, real_source)
+        return part.check(np.random.default_rng([seed, PARTS.index(part)]))
+
+    return run(work, source, seconds)
 
 
 def right_answer(part: Part, seed: int) -> Numbers:
@@ -78,57 +92,92 @@ def compare(found: Numbers, right: Numbers, tolerance: float) -> None:
             raise Mistake(f"{name}: off by up to {largest:.3g}")
 
 
-def grade(parts: list[Part], copy: Path, seed: int, seconds: float) -> list[Mark]:
-    found: dict[Part, Numbers] = {}
-    failures: dict[Part, Exception] = {}
-    for part in parts:
+def attempts(part: Part, copy: Path, seed: int, seconds: float) -> list[Numbers | NoAnswer]:
+    """What the student's code gives, first as it is, and then with the real functions that the
+    part builds on. So a mistake in one of those costs only its own points."""
+    loans: list[Sequence[Part]] = [()]
+    if part.builds_on and not PUBLIC_ANSWERS.exists():  # a student's copy has none to lend
+        loans.append(part.builds_on)
+
+    results: list[Numbers | NoAnswer] = []
+    for lent in loans:
         try:
-            found[part] = answer(part, copy, seed, seconds)
+            results.append(answer(part, copy, seed, seconds, lent))
         except NoAnswer as error:
-            failures[part] = error
+            results.append(error)
+    return results
 
-    # Only now, so that the right answers were never in a process that ran the student's code.
-    for part in found:
+
+def mark_for(part: Part, results: list[Numbers | NoAnswer], seed: int) -> Mark:
+    """Full points if any attempt is right."""
+    title = f"{part.assignment}. {part.name.replace('_', ' ')}"
+    for result in results:
         try:
-            compare(found[part], right_answer(part, seed), part.tolerance)
-        except Mistake as error:
-            failures[part] = error
+            if isinstance(result, NoAnswer):
+                raise result
+            compare(result, right_answer(part, seed), part.tolerance)
+            return Mark(title, part.points, part.points, "")
+        except (NoAnswer, Mistake) as error:
+            why = str(error)
 
-    marks = []
-    for part in parts:
-        title = f"{part.assignment}. {part.name.replace('_', ' ')}"
-        score = 0 if part in failures else part.points
-        marks.append(Mark(title, score, part.points, str(failures.get(part, ""))))
-    return marks
+    if part.builds_on and PUBLIC_ANSWERS.exists():
+        why += f" (this also runs your {', '.join(other.function for other in part.builds_on)})"
+    return Mark(title, 0, part.points, why)
+
+
+def grade(parts: list[Part], copy: Path, seed: int, seconds: float) -> list[Mark]:
+    results = {part: attempts(part, copy, seed, seconds) for part in parts}
+    # Only now, so that the right answers were never in a process that ran the student's code.
+    return [mark_for(part, results[part], seed) for part in parts]
+
+
+def find_copy(submission: Path) -> Path:
+    """The folder with the student's code. A zip file often puts further folders around it."""
+    for depth in range(MAX_DEPTH + 1):
+        found = sorted(file.parent for file in submission.glob("*/" * depth + "pretrain.py"))
+        if len(found) > 1:
+            names = " and ".join(str(folder.relative_to(submission)) for folder in found[:2])
+            raise NoAnswer(f"{submission} holds several copies, such as {names}; keep one.")
+        if found:
+            return found[0].resolve()
+    raise NoAnswer(f"{submission} has no pretrain.py; it must hold the whole of a student's copy.")
+
+
+def write_results(file: Path | None, marks: list[Mark], seed: int, message: str = "") -> None:
+    results = {
+        "score": sum(mark.score for mark in marks),
+        "output": message,
+        "output_format": "text",
+        "tests": [asdict(mark) for mark in marks],
+        "test_output_format": "text",
+        "extra_data": {"seed": seed},
+    }
+    if file is not None:
+        file.write_text(json.dumps(results, indent=2) + "\n")
 
 
 def main() -> None:
     args = tyro.cli(Options, description=__doc__, config=(tyro.conf.DisallowNone,))
-    if not (args.copy / "model.py").is_file():
-        sys.exit(f"error: {args.copy} has no model.py; name the folder of a student's copy.")
-    importlib.import_module("torchvision")  # once, here, and not within each part's time
-
     seed = args.seed
     if PUBLIC_ANSWERS.exists():
         seed = PUBLIC_SEED
     elif seed is None:
         seed = 1 + secrets.randbelow(10**9)
 
+    try:
+        copy = find_copy(args.copy)
+    except NoAnswer as error:
+        write_results(args.results, [], seed, str(error))
+        sys.exit(f"error: {error}")
+    importlib.import_module("torchvision")  # once, here, and not within each part's time
+
     parts = [part for part in PARTS if args.assignment in (None, part.assignment)]
-    marks = grade(parts, args.copy.resolve(), seed, args.seconds)
+    marks = grade(parts, copy, seed, args.seconds)
     for mark in marks:
         print(f"{mark.score:3} / {mark.max_score:<3}{mark.name:33}{mark.output}".rstrip())
     total = sum(mark.score for mark in marks)
     print(f"{total:3} / {sum(part.points for part in parts)}")
-
-    if args.results:
-        results = {
-            "score": total,
-            "tests": [asdict(mark) for mark in marks],
-            "test_output_format": "text",
-            "extra_data": {"seed": seed},
-        }
-        args.results.write_text(json.dumps(results, indent=2) + "\n")
+    write_results(args.results, marks, seed)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,21 @@
 """The parts that the grader gives points for. Each calls one function on random inputs.
 
-This file is in the students' copy, so it holds inputs and stand-ins, and no solution. A part
+This file is in the students' copy, so it holds inputs, and no solution. A part
 imports the code that it checks only when it runs, because that may be any student's.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from grade_processes import Numbers, on_two_ranks
+from grade_processes import NoAnswer, Numbers, on_two_ranks
 from numpy.random import Generator
 from peft import LoraConfig, inject_adapter_in_model
 from torch import Tensor, nn
+from transformers import MBartConfig, MBartForConditionalGeneration
 
 Check = Callable[[Generator], Numbers]
 
@@ -24,9 +24,11 @@ Check = Callable[[Generator], Numbers]
 class Part:
     assignment: int
     points: int
-    function: str  # the one that the student writes, as file::name
+    file: str
+    function: str  # the one that the student writes
     check: Check
     tolerance: float
+    builds_on: tuple["Part", ...]  # the parts whose functions this one runs too
 
     @property
     def name(self) -> str:
@@ -36,12 +38,26 @@ class Part:
 PARTS: list[Part] = []
 
 
-def part(assignment: int, points: int, function: str, tolerance: float = 1e-4) -> Callable:
-    def register(check: Check) -> Check:
-        PARTS.append(Part(assignment, points, function, check, tolerance))
-        return check
+def part(
+    assignment: int,
+    points: int,
+    where: str,
+    builds_on: Sequence[Part] = (),
+    tolerance: float = 1e-4,
+) -> Callable[[Check], Part]:
+    """Make a Part of a check. `where` is file::function."""
+
+    def register(check: Check) -> Part:
+        file, function = where.split("::")
+        PARTS.append(Part(assignment, points, file, function, check, tolerance, tuple(builds_on)))
+        return PARTS[-1]
 
     return register
+
+
+def require(holds: object, rule: str) -> None:
+    if not holds:
+        raise NoAnswer(rule)
 
 
 def normal(rng: Generator, *shape: int) -> Tensor:
@@ -55,8 +71,10 @@ def randomised(module: Any, rng: Generator) -> Any:
 
 
 def gradient(y: Tensor, x: Tensor) -> Tensor:
-    """That of an arbitrary function of y."""
-    [found] = torch.autograd.grad(y.sin().sum(), x, retain_graph=True)
+    """That of an arbitrary function of y. It is zero if y is cut off from x."""
+    if not y.requires_grad:
+        return torch.zeros_like(x)
+    [found] = torch.autograd.grad(y.sin().sum(), x, retain_graph=True, materialize_grads=True)
     return found
 
 
@@ -66,6 +84,7 @@ def the_mlp(rng: Generator) -> Numbers:
 
     width_in, width_hidden, width_out = rng.choice(range(3, 10), size=3, replace=False).tolist()
     network = randomised(mlp(width_in, width_hidden, width_out), rng)
+    require(isinstance(network, nn.Sequential), "it must be an nn.Sequential")
     return {"the output": network(normal(rng, 9, width_in))}
 
 
@@ -75,8 +94,14 @@ def average_pooling(rng: Generator) -> Numbers:
 
     x = normal(rng, 4, 7, 5)
     lengths = torch.tensor([7, 1, *rng.integers(2, 7, size=2)])
-    mean = average(x, torch.arange(7) < lengths.unsqueeze(1))
-    return {"the mean": mean, "its gradient": gradient(mean, x)}
+    mask = torch.arange(7) < lengths.unsqueeze(1)
+    mean = average(x, mask)
+    large = (1e5 * x.abs()).bfloat16()
+    return {
+        "the mean": mean,
+        "its gradient": gradient(mean, x),
+        "the mean of a bfloat16 x, which needs float32": average(large, mask),
+    }
 
 
 @part(1, 7, "model.py::TemporalBlock.forward")
@@ -98,95 +123,81 @@ def a_temporal_block(rng: Generator) -> Numbers:
     return found
 
 
-class StandInBlock(nn.Module):
-    """It has the shapes of a TemporalBlock, so that the adapter's part needs no other."""
-
-    def __init__(self, width_in: int, width_out: int) -> None:
-        super().__init__()
-        self.layer = nn.Linear(width_in, width_out)
-
-    def forward(self, clips: list[Tensor]) -> list[Tensor]:
-        differences = [clip[:-4:2] - 0.5 * clip[5::2] for clip in clips]
-        return [self.layer(difference).tanh() for difference in differences]
+def own_steps(x: Tensor, lengths: list[int]) -> Tensor:
+    """(B, T', C') -> the clips end to end. What stands in the padding does not matter."""
+    return torch.cat([clip[: math.ceil(T / 4) + 1] for clip, T in zip(x, lengths, strict=True)])
 
 
-def stand_in_mlp(width_in: int, width_hidden: int, width_out: int) -> nn.Module:
-    return nn.Linear(width_in, width_out)
-
-
-@part(1, 7, "model.py::ModalityAdapter.forward")
+@part(1, 7, "model.py::ModalityAdapter.forward", builds_on=[the_mlp, a_temporal_block])
 def the_adapter(rng: Generator) -> Numbers:
-    import model
+    from model import ModalityAdapter
 
-    vars(model).update(TemporalBlock=StandInBlock, mlp=stand_in_mlp)
     lengths = [1, 8, *rng.integers(2, 30, size=3).tolist()]
     found: Numbers = {}
     for kind in ("joint", "separate"):
-        adapter = randomised(model.ModalityAdapter([3, 2], 4, joint=kind == "joint"), rng)
+        adapter = randomised(ModalityAdapter([3, 2], 12, joint=kind == "joint"), rng)
         x = normal(rng, sum(lengths), 5)
         SE, mask = adapter(x, lengths)
+        require(mask.dtype == torch.bool, "the mask must be boolean")
         found["the shape"] = SE.shape
         found["the mask"] = mask
-
-        steps = [math.ceil(T / 4) + 1 for T in lengths]
-        real = torch.cat([clip[:count] for clip, count in zip(SE, steps, strict=True)])
-        found[f"SE ({kind})"] = real
-        found[f"its gradient ({kind})"] = gradient(real, x)
+        found[f"SE ({kind})"] = own_steps(SE, lengths)
+        found[f"its gradient ({kind})"] = gradient(own_steps(SE, lengths), x)
     return found
 
 
-def stand_in_adapter(x: Tensor, lengths: list[int]) -> tuple[Tensor, Tensor]:
-    means = torch.stack([clip.mean(dim=0) for clip in x.split(lengths)])
-    steps = torch.arange(1, 7)
-    return means.unsqueeze(1) * steps.unsqueeze(1), steps <= torch.tensor(lengths).unsqueeze(1)
-
-
-def stand_in_encoder(inputs_embeds: Tensor, attention_mask: Tensor) -> SimpleNamespace:
-    seen = (inputs_embeds * attention_mask.unsqueeze(2)).sum(dim=1, keepdim=True)
-    return SimpleNamespace(last_hidden_state=inputs_embeds + seen)
-
-
-@part(2, 8, "model.py::MMSLT.encode")
-def the_mapper_in_the_network(rng: Generator) -> Numbers:
+def small_network(rng: Generator, **ablation: Any) -> Any:
+    """The real MMSLT, with an mBART of one layer, and a linear image model for 2 x 2 pixels."""
     from model import MMSLT, Config
 
-    lengths = [20, 1, 8, int(rng.integers(2, 17))]
-    frames = normal(rng, sum(lengths), 4)
-    D = normal(rng, sum(lengths), 2)
-    visual_encoder = randomised(nn.Linear(4, 3), rng)
-    mapper = randomised(nn.Linear(3, 2), rng)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sides = {f"{side}_{name}": sizes[name] for side in ("encoder", "decoder") for name in sizes}
+    lm = MBartForConditionalGeneration(MBartConfig(vocab_size=4, d_model=12, dropout=0.0, **sides))
+    config = Config(feature_width=3, description_width=2, lora="none", **ablation)
+    network = MMSLT(config, lm)
+    if network.psi_vis is not None:
+        network.psi_vis.backbone = nn.Sequential(nn.Flatten(), nn.Linear(12, 3))
 
-    cases = {
-        "with a mapper": (Config(), visual_encoder, mapper, D),
-        "without a mapper": (Config(mapper=False), visual_encoder, None, D),
-        "without descriptions": (Config(descriptions=False), visual_encoder, None, None),
-        "without video": (Config(mapper=False, video=False), None, None, D),
+    for psi in (network.psi_vis, network.psi_dm, network.psi_ma):
+        if psi is not None:
+            randomised(psi, rng)
+    # By name, because another release of transformers may list them in another order.
+    for _, weight in sorted(network.psi_enc.named_parameters()):
+        weight.data = normal(rng, *weight.shape).detach() / 4
+    return network
+
+
+@part(2, 8, "model.py::MMSLT.encode", builds_on=[the_mlp, a_temporal_block, the_adapter])
+def the_mapper_in_the_network(rng: Generator) -> Numbers:
+    lengths = [20, 1, 8, int(rng.integers(2, 17))]
+    frames = torch.tensor(rng.integers(256, size=(sum(lengths), 3, 2, 2)), dtype=torch.uint8)
+    D = normal(rng, sum(lengths), 2).detach()
+
+    cases: dict[str, dict[str, bool]] = {
+        "with a mapper": {},
+        "without a mapper": {"mapper": False},
+        "without descriptions": {"descriptions": False},
+        "without video": {"mapper": False, "video": False},
     }
     found: Numbers = {}
-    for name, (config, psi_vis, psi_dm, true_D) in cases.items():
-        network: Any = SimpleNamespace(config=config, psi_vis=psi_vis, psi_dm=psi_dm)
-        network.psi_ma = stand_in_adapter
-        network.psi_enc = stand_in_encoder
-        out = MMSLT.encode(network, frames, lengths, true_D)
+    for case, ablation in cases.items():
+        network = small_network(rng, **ablation)
+        out = network(frames, lengths, D if network.config.descriptions else None)
+        results = {"SE": own_steps(out.SE, lengths), "M": own_steps(out.M, lengths)}
+        if network.psi_dm is None:
+            require(out.D_hat is None, f"{case}, D_hat must be None")
+        else:
+            results["D̂"] = out.D_hat
+            results["M in translation"] = own_steps(network(frames, lengths, None).M, lengths)
 
         found["the mask"] = out.mask
-        found[f"SE, {name}"] = out.SE
-        found[f"M, {name}"] = out.M
-        if psi_vis is not None:
-            found[f"the gradient of M, {name}"] = gradient(out.M, frames)
-        if psi_dm is not None:
-            found["D̂"] = out.D_hat
+        for name, result in results.items():
+            found[f"{name}, {case}"] = result
+            for symbol, psi in (("ψ_vis", network.psi_vis), ("ψ_dm", network.psi_dm)):
+                if psi is not None:
+                    weight = next(psi.parameters())
+                    found[f"the gradient of {name} for {symbol}, {case}"] = gradient(result, weight)
     return found
-
-
-@part(2, 8, "pretrain.py::description_loss")
-def equation_2(rng: Generator) -> Numbers:
-    from pretrain import description_loss
-
-    lengths = [1, 12, *rng.integers(2, 9, size=2).tolist()]
-    D_hat = normal(rng, sum(lengths), 6)
-    loss = description_loss(D_hat, normal(rng, sum(lengths), 6).detach(), lengths)
-    return {"the loss": loss, "its gradient": gradient(loss, D_hat)}
 
 
 @part(2, 4, "pretrain.py::kl_distances")
@@ -196,6 +207,21 @@ def the_kl_variant(rng: Generator) -> Numbers:
     D_hat = normal(rng, 9, 6)
     distances = kl_distances(D_hat, normal(rng, 9, 6).detach())
     return {"the distances": distances, "their gradient": gradient(distances, D_hat)}
+
+
+@part(2, 8, "pretrain.py::description_loss", builds_on=[the_kl_variant])
+def equation_2(rng: Generator) -> Numbers:
+    from pretrain import description_loss
+
+    lengths = [1, 12, *rng.integers(2, 9, size=2).tolist()]
+    D_hat = normal(rng, sum(lengths), 6)
+    D = normal(rng, sum(lengths), 6).detach()
+    loss = description_loss(D_hat, D, lengths)
+    return {
+        "the loss": loss,
+        "its gradient": gradient(loss, D_hat),
+        'the loss with kind="kl"': description_loss(D_hat, D, lengths, "kl"),
+    }
 
 
 @part(3, 10, "pretrain.py::alignment_loss")
@@ -220,19 +246,23 @@ def gathering_from_two_ranks(rng: Generator) -> Numbers:
     rows = normal(rng, 2, 3, 4).detach()
 
     def work(rank: int) -> Numbers:
-        return {"the rows": AllGather.forward(SimpleNamespace(), rows[rank].clone())}
+        return {"the rows": AllGather.apply(rows[rank].clone())}
 
     return on_two_ranks(work)
 
 
-@part(3, 6, "support/ranks.py::AllGather.backward")
+@part(3, 6, "support/ranks.py::AllGather.backward", builds_on=[gathering_from_two_ranks])
 def the_gradient_of_gathering(rng: Generator) -> Numbers:
     from support.ranks import AllGather
 
+    x = normal(rng, 3, 4)
     gradients = normal(rng, 2, 6, 4).detach()
 
     def work(rank: int) -> Numbers:
-        return {"the gradient": AllGather.backward(SimpleNamespace(), gradients[rank].clone())}
+        grad = gradients[rank].clone()
+        AllGather.apply(x).backward(grad)
+        require(torch.equal(grad, gradients[rank]), "it must leave `grad` unchanged")
+        return {"the gradient": x.grad}
 
     return on_two_ranks(work)
 
@@ -242,46 +272,55 @@ def lora(rng: Generator) -> Numbers:
     """The student's layer and peft's get the same weights, so each difference must be zero."""
     from course.lora import LoRA
 
-    alpha = int(rng.integers(4, 9))
-    ours = randomised(LoRA(nn.Linear(6, 5), r=3, alpha=alpha, dropout=1.0), rng)
-    config = LoraConfig(r=3, lora_alpha=alpha, lora_dropout=1.0, target_modules=["0"])
+    alpha = int(rng.integers(5, 9))
+    dropout = rng.uniform(0.2, 0.3)
+    ours = randomised(LoRA(nn.Linear(3, 5), r=4, alpha=alpha, dropout=dropout), rng)
+    config = LoraConfig(r=4, lora_alpha=alpha, lora_dropout=dropout, target_modules=["0"])
     [pefts] = inject_adapter_in_model(config, nn.Sequential(ours.W))
     pefts.lora_A.default.weight = ours.A.weight
     pefts.lora_B.default.weight = ours.B.weight
 
-    x = normal(rng, 2, 4, 6)
+    x = normal(rng, 2, 4, 3)
     y = ours.eval()(x)
     pefts_y = pefts.eval()(x)
-    A = ours.A.weight
-    return {
-        "the output, less peft's": y - pefts_y,
-        "its gradient for A, less peft's": gradient(y, A) - gradient(pefts_y, A),
-        "its gradient for x, less peft's": gradient(y, x) - gradient(pefts_y, x),
-        "the output in training, less peft's": ours.train()(x) - pefts.train()(x),
-    }
+    require(torch.allclose(y, pefts_y, atol=1e-4), "in eval mode, its output is not peft's")
+    found: Numbers = {}
+    for name, z in {"x": x, "A": ours.A.weight, "B": ours.B.weight}.items():
+        found[f"its gradient for {name}, less peft's"] = gradient(y, z) - gradient(pefts_y, z)
+
+    # Dropout is random, so one x is repeated. Its three numbers can be dropped in eight ways. Both
+    # layers must give the same eight outputs, each about as often.
+    torch.manual_seed(0)
+    repeated = torch.tensor([1.0, -2.0, 1.5]).repeat(5000, 1)
+    y = ours.train()(repeated)
+    pefts_y = pefts.train()(repeated)
+    for output in pefts_y.detach().unique(dim=0):
+        our_share = ((y - output).norm(dim=1) < 1e-3).float().mean()
+        pefts_share = ((pefts_y - output).norm(dim=1) < 1e-3).float().mean()
+        is_alike = our_share > 0 and abs(our_share - pefts_share) < 0.05
+        require(is_alike, "in training, its outputs are not those that peft's dropout gives")
+    require(gradient(y, ours.A.weight).any(), "in training, A must get a gradient")
+    return found
 
 
-@part(4, 10, "finetune.py::translation_loss")
+@part(4, 10, "finetune.py::translation_loss", builds_on=[gathering_from_two_ranks])
 def equation_7(rng: Generator) -> Numbers:
-    from finetune import translation_loss
-    from support import ranks
-    from support.language import IGNORE
-
     logits = normal(rng, 3, 5, 7)
-    labels = torch.tensor(rng.integers(7, size=(3, 5)))
-    labels[0, 2:] = IGNORE
-    labels[2, 4:] = IGNORE
+    tokens = torch.tensor(rng.integers(7, size=(3, 5)))
     smoothing = rng.uniform(0.1, 0.3)
-    loss = translation_loss(logits, labels, smoothing)
 
-    # As if another rank had six more tokens.
-    ranks.SIZE = 2
-    ranks.all_gather = lambda x: torch.cat([x, x + 6])
-    return {
-        "the loss": loss,
-        "its gradient": gradient(loss, logits),
-        "the loss beside another rank": translation_loss(logits, labels, smoothing),
-    }
+    def work(rank: int) -> Numbers:
+        from finetune import translation_loss
+        from support.language import IGNORE
+
+        labels = tokens.clone()
+        labels[0, 2:] = IGNORE
+        labels[2, 1 + 3 * rank :] = IGNORE  # so that the ranks have unequal numbers of tokens
+        loss = translation_loss(logits, labels, smoothing)
+        return {"the loss": loss, "its gradient": gradient(loss, logits)}
+
+    on_two = on_two_ranks(work)  # first, so that each rank imports finetune.py for itself
+    return work(0) | on_two
 
 
 @part(5, 7, "evaluate.py::metrics")
@@ -316,19 +355,25 @@ def rouge(rng: Generator) -> Numbers:
 # The tolerance is four standard errors of the difference between two estimates of p.
 @part(5, 7, "support/scoring/significance.py::p_values", tolerance=0.09)
 def the_permutation_test(rng: Generator) -> Numbers:
-    from support.scoring.significance import p_values
+    from support.scoring.significance import SAMPLES, p_values
 
     names = "abcde"
     sentences = 40
 
-    def stand_in_metrics(total: np.ndarray) -> dict[str, float]:
+    def means(total: np.ndarray) -> dict[str, float]:
         return dict(zip(names, total / sentences, strict=True))
 
+    # These two cases leave nothing to chance.
+    counts = rng.integers(100, size=(sentences, 5)).astype(float)
+    p = p_values(counts, counts.copy(), means)["a"]
+    require(math.isclose(p, 1), f"two equal systems must get a p of 1, not {p:.4g}")
+    p = p_values(counts + 1, counts, means)["a"]
+    least = 1 / (1 + SAMPLES)
+    require(math.isclose(p, least), f"if no trial differs as much, p is {least:.4g}, not {p:.4g}")
+
     # The five scores differ by these many standard deviations of a sentence's difference.
-    effects = rng.permutation([0, 0.11, -0.11, 0.16, -0.8])
+    effects = rng.permutation([0.03, 0.11, -0.11, 0.16, -0.8])
     noise = rng.normal(size=(sentences, 5))
     noise = (noise - noise.mean(axis=0)) / noise.std(axis=0)
-    theirs = 10 * rng.normal(size=(sentences, 5))
-
-    found = p_values(theirs + noise + effects, theirs, stand_in_metrics)
+    found = p_values(counts + noise + effects, counts, means)
     return {"p": [found[name] for name in names]}

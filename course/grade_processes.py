@@ -6,8 +6,11 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +20,11 @@ import torch.distributed as dist
 
 Numbers = dict[str, Any]  # by name: each a number, or a tensor or nested list of them
 FORKS = multiprocessing.get_context("fork")
+MAX_PRINTED = 2000  # bytes of what a part prints that are shown
 
 
 class NoAnswer(Exception):
-    """The code raised an error, took too long, or ended its process."""
+    """The code raised an error, broke a rule of its task, took too long, or ended its process."""
 
 
 def write_answer(work: Callable[[], Numbers], file: Path) -> None:
@@ -31,7 +35,7 @@ def write_answer(work: Callable[[], Numbers], file: Path) -> None:
             plain = value.tolist() if torch.is_tensor(value) else value
             numbers[name] = np.array(plain, dtype=float).tolist()
         file.write_text(json.dumps({"numbers": numbers}))
-    except NoAnswer as error:  # from one of two ranks
+    except NoAnswer as error:
         file.write_text(json.dumps({"error": str(error)}))
     except Exception as error:
         file.write_text(json.dumps({"error": f"{type(error).__name__}: {error}"[:300]}))
@@ -51,11 +55,13 @@ def run(work: Callable[[], Numbers], source: Path, seconds: float) -> Numbers:
     """The result of `work`, in a process that imports the code in the folder `source`."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "answer.json")
+        reading_end, writing_end = os.pipe()
 
         def child() -> None:
             os.setsid()  # a process group, so that whatever it starts can be ended with it
             os.chdir(scratch)
-            os.dup2(2, 1)  # what the student prints is no part of the result
+            os.dup2(writing_end, sys.stdout.fileno())
+            os.dup2(writing_end, sys.stderr.fileno())
             sys.path[0] = str(source)
             sys.dont_write_bytecode = True
             torch.set_num_threads(1)
@@ -63,16 +69,34 @@ def run(work: Callable[[], Numbers], source: Path, seconds: float) -> Numbers:
 
         process = FORKS.Process(target=child)
         process.start()
-        process.join(seconds)
-        is_late = process.is_alive()
+        ended = show_output(process, reading_end, seconds)
         assert process.pid is not None
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.join()
+        os.close(reading_end)
+        os.close(writing_end)
 
-        if is_late and not file.exists():
+        if not ended and not file.exists():
             raise NoAnswer(f"it took over {seconds:g} seconds")
         return read_answer(file)
+
+
+def show_output(process: BaseProcess, pipe: int, seconds: float) -> bool:
+    """Wait for the process, and show the start of what it prints. Whether it ended in time."""
+    deadline = time.monotonic() + seconds
+    printed = b""
+    ended = False
+    while not ended and time.monotonic() < deadline:
+        ready = wait([pipe, process.sentinel], timeout=deadline - time.monotonic())
+        ended = process.sentinel in ready
+        if pipe in ready:
+            printed = (printed + os.read(pipe, 2**16))[:MAX_PRINTED]
+
+    if len(printed) == MAX_PRINTED:
+        printed += b"\n(The rest of what this part printed is left out.)\n"
+    sys.stderr.write(printed.decode(errors="replace"))
+    return ended
 
 
 def on_two_ranks(work: Callable[[int], Numbers]) -> Numbers:

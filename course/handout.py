@@ -14,19 +14,10 @@ from pathlib import Path
 
 import tyro
 from grade import PUBLIC_SEED, answer
+from grade_functions import find_function
 from grade_parts import PARTS, Part
 
 ROOT = Path(__file__).resolve().parent.parent
-
-
-def find_function(source: str, name: str) -> ast.FunctionDef:
-    """`name` is that of a function, or Class.method."""
-    node: ast.AST = ast.parse(source)
-    for word in name.split("."):
-        children = ast.iter_child_nodes(node)
-        [node] = [child for child in children if getattr(child, "name", None) == word]
-    assert isinstance(node, ast.FunctionDef) and node.returns is not None
-    return node
 
 
 def body_lines(function: ast.FunctionDef) -> slice:
@@ -38,15 +29,14 @@ def body_lines(function: ast.FunctionDef) -> slice:
 
 def blank(folder: Path, parts: list[Part]) -> None:
     for part in parts:
-        file, name = part.function.split("::")
-        source = (folder / file).read_text("utf-8")
-        function = find_function(source, name)
+        source = (folder / part.file).read_text("utf-8")
+        function = find_function(source, part.function)
 
         indent = " " * function.body[0].col_offset
-        task = f"assignment {part.assignment}: write {name} in {file}"
+        task = f"assignment {part.assignment}: write {part.function} in {part.file}"
         lines = source.splitlines(keepends=True)
         lines[body_lines(function)] = [f'{indent}raise NotImplementedError("{task}")\n']
-        (folder / file).write_text("".join(lines), "utf-8")
+        (folder / part.file).write_text("".join(lines), "utf-8")
 
 
 def main(folder: Path, /) -> None:
