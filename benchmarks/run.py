@@ -61,20 +61,28 @@ class Options(Flags):
 
 def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
     """Each row's clip lengths, and its frames' shape and format if they are not PHOENIX14T's."""
-    rng, many = np.random.default_rng(seed), 12 if GPU and not tiny else 1
+    rng = np.random.default_rng(seed)
+    steps = 32 if GPU and not tiny else 1  # of training
 
-    def draw(count: int, part: int = 1) -> list[int]:
+    def draw(count: int, shorter_by: int = 1) -> list[int]:
         """In groups of four, so that each of the baseline's halves is a fair sample too."""
-        drawn = [T for _ in range(count // 4) for T in synthetic.lengths(4, rng)]
-        return [T // (32 if tiny else part) + 1 if tiny or part > 1 else T for T in drawn]
+        drawn = []
+        for _ in range(count // 4):
+            drawn += synthetic.lengths(4, rng)
+        if tiny:
+            shorter_by = 32
+        if shorter_by == 1:
+            return drawn
+        return [T // shorter_by + 1 for T in drawn]
 
-    longest, one = ([15], [4]) if tiny else ([475], [100])
+    longest = [15 if tiny else 475]
+    one = [4 if tiny else 100]
     rows = {
         "load": (draw(8),),  # eight clips: each combination of the three augmentations
         "load_jpeg": (draw(8, 2), (512, 512), "jpg"),
         "load_mp4": (draw(8, 4), (720, 1280), "mp4"),
-        "pretrain": (draw(16 * many),),
-        "finetune": (draw(8 * many),),
+        "pretrain": (draw(16 * steps),),
+        "finetune": (draw(8 * steps),),
         "evaluate": (draw(64 if GPU else 8),),
         "translate": (one,),
         "translate_small_vocab": (one,),
@@ -85,7 +93,7 @@ def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
     rows["pretrain_features"] = rows["pretrain"]
     rows["finetune_features"] = rows["finetune"]
     if GPU or tiny:
-        rows["busy"] = (draw(32 * many),)
+        rows["busy"] = rows["pretrain"]
     return rows | {"pretrain_long": (draw(20 * 16),), "finetune_long": (draw(20 * 8),)}
 
 
@@ -287,12 +295,14 @@ def write_inputs(folder: Path, keys: list[str], args: Options) -> dict[str, list
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             pool.submit(synthetic.write_mbart, folder / "lm", sizes).result()
 
+    made: dict[tuple, Path] = {}
     for key in keys:
         lengths, *frames = work[key]
         dev = [2, 3]
         if key.removesuffix("_features") in EPOCHS and not args.tiny:
             dev = synthetic.lengths(32 if GPU else 2, np.random.default_rng(args.seed))
-        synthetic.write_dataset(folder / key, {"train": lengths, "dev": dev}, *frames)
+        splits = {"train": lengths, "dev": dev}
+        synthetic.write_dataset(folder / key, splits, *frames, made=made)  # type: ignore[misc]
     return {key: work[key][0] for key in keys}
 
 

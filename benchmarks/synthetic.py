@@ -2,8 +2,10 @@
 
 import csv
 import math
+import os
 import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,29 +24,8 @@ from support.options import DataOptions
 from support.reading.corpus import Corpus
 
 # Every fifth percentile of the clip lengths in PHOENIX14T's dev and test splits.
-QUANTILES = [
-    16,
-    37,
-    47,
-    56,
-    64,
-    73,
-    80,
-    87,
-    92,
-    97,
-    102,
-    107,
-    112,
-    117,
-    123,
-    130,
-    139,
-    149,
-    161,
-    180,
-    272,
-]
+QUANTILES = [16, 37, 47, 56, 64, 73, 80, 87, 92, 97, 102]
+QUANTILES += [107, 112, 117, 123, 130, 139, 149, 161, 180, 272]
 # With the special tokens, these are about the 2,200 that PHOENIX14T's training text uses.
 WORDS = [f"w{i}" for i in range(2196)]
 MBART_LARGE = {
@@ -59,26 +40,23 @@ MBART_LARGE = {
 def lengths(count: int, rng: np.random.Generator) -> list[int]:
     """Clip lengths as in PHOENIX14T, in random order: one from each of `count` quantiles."""
     shares = (rng.permutation(count) + rng.random(count)) / count
-    return (
-        np.interp(shares, np.linspace(0, 1, len(QUANTILES)), QUANTILES).round().astype(int).tolist()
-    )
+    drawn = np.interp(shares, np.linspace(0, 1, len(QUANTILES)), QUANTILES)
+    return [round(T) for T in drawn]
 
 
 def picture(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
     """Smooth shapes with a little noise. At 260 x 210 its PNG has 40 kB, as PHOENIX14T's do."""
-    coarse = Image.fromarray(rng.integers(0, 250, (3, 3, 3), np.uint8)).resize(
-        (width, height), Image.Resampling.BILINEAR
-    )
-    return np.array(coarse) + (rng.random((height, width, 1)) < 0.25).astype(np.uint8)
+    coarse = Image.fromarray(rng.integers(0, 250, (3, 3, 3), np.uint8))
+    smooth = coarse.resize((width, height), Image.Resampling.BILINEAR)
+    noise = rng.random((height, width, 1)) < 0.25
+    return np.array(smooth) + noise.astype(np.uint8)
 
 
 def write_video(path: Path, frames: Any, codec: str = "libx264", **options: str) -> None:
     with av.open(str(path), "w", container_options=options) as container:
         stream: Any = container.add_stream(codec, rate=25)
-        (stream.cctx.height, stream.cctx.width), stream.cctx.pix_fmt = (
-            frames[0].shape[:2],
-            "yuv420p",
-        )
+        stream.cctx.height, stream.cctx.width = frames[0].shape[:2]
+        stream.cctx.pix_fmt = "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
         container.mux(stream.encode())
@@ -105,21 +83,39 @@ def write_dataset(
     splits: dict[str, list[int]],
     shape: tuple[int, int] = (260, 210),
     kind: str = "png",
+    made: dict[tuple, Path] | None = None,
 ) -> None:
-    """Clips of these lengths, with 21 tokens each as in PHOENIX14T. Equal lengths share frames."""
-    rng, made = random.Random(0), {}
+    """Clips of these lengths, with 21 tokens each as in PHOENIX14T.
+
+    Clips of one length, shape and kind are copies. `made` has those that an earlier call wrote.
+    """
+    made = {} if made is None else made
+    rng = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
-    for split, lengths in splits.items():
-        rows = []
-        for n, T in enumerate(lengths):
-            path = folder / f"{split}{n}{'.mp4' * (kind == 'mp4')}"
-            if T not in made:
-                write_clip(path, T, *shape, kind, seed=T)
-                made[T] = path
-            else:
-                (shutil.copy if kind == "mp4" else shutil.copytree)(made[T], path)
-            rows.append((path.name, " ".join(rng.choices(WORDS, k=19))))
-        write_table(folder / f"{split}.csv", rows)
+    suffix = ".mp4" if kind == "mp4" else ""
+
+    originals = {}  # for each clip's path, the path of the first such clip
+    writing = []
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        for split, lengths in splits.items():
+            rows = []
+            for n, T in enumerate(lengths):
+                path = folder / f"{split}{n}{suffix}"
+                originals[path] = made.setdefault((T, shape, kind), path)
+                if originals[path] == path:
+                    writing.append(threads.submit(write_clip, path, T, *shape, kind, seed=T))
+                rows.append((path.name, " ".join(rng.choices(WORDS, k=19))))
+            write_table(folder / f"{split}.csv", rows)
+    for written in writing:
+        written.result()  # raises its error, if it had one
+
+    for path, original in originals.items():
+        if path == original:
+            continue
+        if kind == "mp4":
+            shutil.copy(original, path)
+        else:
+            shutil.copytree(original, path, copy_function=os.link)
 
 
 def write_descriptions(data: Path, folder: Path, width: int = 768) -> None:
@@ -136,20 +132,18 @@ def write_descriptions(data: Path, folder: Path, width: int = 768) -> None:
 
 
 def mbart_config(d_model: int, vocab: int, **each_side: int) -> Any:
-    sizes = {
-        f"{side}_{key}": value
-        for side in ("encoder", "decoder")
-        for key, value in each_side.items()
-    }
+    sizes = {}
+    for key, value in each_side.items():
+        sizes[f"encoder_{key}"] = value
+        sizes[f"decoder_{key}"] = value
     return hf.MBartConfig(
         vocab_size=vocab, d_model=d_model, activation_function="relu", scale_embedding=True, **sizes
     )
 
 
 def write_mbart(folder: Path, sizes: dict[str, int]) -> None:
-    words = WORDS + [
-        f"x{i}" for i in range(sizes["vocab"] - len(WORDS) - 57)
-    ]  # 57 special tokens and languages
+    further = sizes["vocab"] - len(WORDS) - 57  # the special tokens and the languages are 57
+    words = WORDS + [f"x{i}" for i in range(further)]
     pieces = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0)] + [(f"▁{word}", -1.0) for word in words]
     hf.MBart50Tokenizer(vocab=pieces).save_pretrained(folder)
     torch.manual_seed(0)
@@ -169,23 +163,19 @@ def llava(size: str) -> tuple[Any, Any]:
     width, ffn, layers, heads, kv_heads, vocab = LLAVA[size]["text"]
     v_width, v_ffn, v_layers, v_heads, side, patch = LLAVA[size]["vision"]
     special = ["<pad>", "<|im_end|>", "<unk>", "<image>", "<video>"]
-    inner = Tokenizer(
-        models.WordLevel(
-            {w: i for i, w in enumerate(special + [f"w{i}" for i in range(vocab - 5)])}, "<unk>"
-        )
-    )
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
+    words = special + [f"w{i}" for i in range(vocab - len(special))]
+    inner = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<unk>"))
+    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    inner.decoder = decoders.WordPiece()
     tokenizer = hf.PreTrainedTokenizerFast(
         tokenizer_object=inner,
         pad_token=special[0],
         eos_token=special[1],
         extra_special_tokens=special[3:],
     )
-    grid = (
-        [[side * rows, side * columns] for rows in (1, 2) for columns in (1, 2)]
-        if size != "small"
-        else [[side, side]]
-    )
+    grid = [[side, side], [side, 2 * side], [2 * side, side], [2 * side, 2 * side]]
+    if size == "small":
+        grid = [[side, side]]
     square = {"height": side, "width": side}
     processor = hf.LlavaOnevisionProcessor(
         hf.LlavaOnevisionImageProcessor(size=square, image_grid_pinpoints=grid),

@@ -13,6 +13,7 @@ from hypothesis import settings
 import describe
 import finetune
 import pretrain
+from benchmarks import synthetic
 from model import MMSLT, Config
 from support.language import Tokenizer, load_lm
 
@@ -80,3 +81,16 @@ def network(inputs):
         return model.eval(), Tokenizer(config.lm, lang)
 
     return make
+
+
+@pytest.fixture
+def even_clips(inputs, tmp_path):
+    """With even lengths, two chunks hold the same frames on one rank as on two."""
+    lengths = {"train": [4, 8, 2, 6, 10, 4, 6, 2], "dev": [2, 4]}
+    synthetic.write_dataset(tmp_path / "data", lengths, (40, 36))
+    synthetic.write_descriptions(tmp_path / "data", tmp_path)
+    for split, each in lengths.items():
+        rows = [(f"{split}{n}", f"snow {'wind ' * n}today") for n in range(len(each))]
+        synthetic.write_table(tmp_path / f"data/{split}.csv", rows)
+    shutil.copytree(inputs / "lm", tmp_path / "lm")
+    return tmp_path

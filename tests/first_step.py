@@ -32,7 +32,7 @@ if mode == "eval":
 else:
     torch.nn.functional.dropout = lambda x, *args, **options: x
     Planner.__call__ = lambda planner, frames: ["convolutions", "all"]
-    if ranks.SIZE > 1:
+    if ranks.SIZE > 1 and not torch.cuda.is_available():
         cpu_sync_batchnorm.install()
         batchnorm.synchronise = batchnorm.convert
 

@@ -55,44 +55,50 @@ def run_script(words, environment, folder):
         atexit._run_exitfuncs()  # which multiprocessing would skip
 
 
-class Job:
-    """With `real`, it is the command that a user types: python, or torchrun."""
+def environments_of(ranks):
+    """What torchrun would tell each rank. All of them take the first GPU, if there is one."""
+    if ranks == 1:
+        return [{}]
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
+    group["NCCL_SOCKET_IFNAME"] = "lo"
+    # NCCL lets two ranks share a card only if it takes them for two machines.
+    return [group | {"RANK": str(n), "NCCL_HOSTID": f"machine{n}"} for n in range(ranks)]
 
-    def __init__(self, script, *flags, ranks=1, real=False, **environment):
-        self.folder, words = (
-            tempfile.TemporaryDirectory(),
-            [str(word) for word in (ROOT / script, *flags)],
-        )
-        self.real, self.ranks, environment = real, ranks, os.environ | environment
+
+class Job:
+    """With `real`, it is the command that a user types: python, or torchrun.
+
+    With `fresh`, each rank is a new Python without torchrun. A fork could not use CUDA.
+    """
+
+    def __init__(self, script, *flags, ranks=1, real=False, fresh=False, **environment):
+        self.folder = tempfile.TemporaryDirectory()
+        self.real = real
+        self.is_forked = not real and not fresh
+        words = [str(word) for word in (ROOT / script, *flags)]
+        for name in ("out", "err"):
+            Path(self.folder.name, name).touch()
+
+        if real and ranks > 1:
+            torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1"
+            words = [*torchrun.split(), "--nproc_per_node", str(ranks), *words]
+        self.processes = []
+        for of_rank in environments_of(1 if real else ranks):
+            self.processes.append(self.start(words, os.environ | environment | of_rank))
+
+    def start(self, words, environment):
+        if self.is_forked:
+            process = FORKS.Process(target=run_script, args=(words, environment, self.folder.name))
+            process.start()
+            return process
         with (
             open(Path(self.folder.name, "out"), "a") as out,
             open(Path(self.folder.name, "err"), "a") as err,
         ):
-            if real:
-                torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1"
-                torchrun += f" --nproc_per_node {ranks}"
-                line = [sys.executable, *torchrun.split() * (ranks > 1), *words]
-                self.processes = [
-                    subprocess.Popen(
-                        line, stdout=out, stderr=err, env=environment, start_new_session=True
-                    )
-                ]
-                return
-        group = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
-            "WORLD_SIZE": str(ranks),
-        }
-        each = (
-            [environment | group | {"RANK": str(n)} for n in range(ranks)]
-            if ranks > 1
-            else [environment]
-        )
-        self.processes = [
-            FORKS.Process(target=run_script, args=(words, x, self.folder.name)) for x in each
-        ]
-        for process in self.processes:
-            process.start()
+            line = [sys.executable, *words]
+            return subprocess.Popen(
+                line, stdout=out, stderr=err, env=environment, start_new_session=True
+            )
 
     def __enter__(self):
         return self
@@ -109,18 +115,16 @@ class Job:
         return Path(self.folder.name, "err").read_text("utf-8", "replace")
 
     def codes(self):
-        return [process.poll() if self.real else process.exitcode for process in self.processes]
+        return [each.exitcode if self.is_forked else each.poll() for each in self.processes]
 
     def everything(self):
         """The processes that are left, with their ranks and workers."""
         found = []
         for process, code in zip(self.processes, self.codes(), strict=True):
-            with suppress(psutil.NoSuchProcess):
-                found += (
-                    [*(top := psutil.Process(process.pid)).children(recursive=True), top]
-                    if code is None
-                    else []
-                )
+            if code is None:
+                with suppress(psutil.NoSuchProcess):
+                    top = psutil.Process(process.pid)
+                    found += [*top.children(recursive=True), top]
         return found
 
     def kill(self, processes, number=9):

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import shutil
 
 import pytest
 import torch
@@ -14,24 +13,10 @@ import describe
 import evaluate
 import pretrain
 import translate
-from benchmarks import synthetic
 from model import Config
 from support import gpu, hub, ranks
 from support.descriptions.jobs import Recipe
 from support.reading import check
-
-
-@pytest.fixture
-def even_clips(inputs, tmp_path):
-    """With even lengths, two chunks hold the same frames on one rank as on two."""
-    lengths = {"train": [4, 8, 2, 6, 10, 4, 6, 2], "dev": [2, 4]}
-    synthetic.write_dataset(tmp_path / "data", lengths, (40, 36))
-    synthetic.write_descriptions(tmp_path / "data", tmp_path)
-    for split, each in lengths.items():
-        rows = [(f"{split}{n}", f"snow {'wind ' * n}today") for n in range(len(each))]
-        synthetic.write_table(tmp_path / f"data/{split}.csv", rows)
-    shutil.copytree(inputs / "lm", tmp_path / "lm")
-    return tmp_path
 
 
 def test_sync_batchnorm_on_two_ranks_gives_the_step_of_one(even_clips):
