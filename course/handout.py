@@ -46,7 +46,7 @@ def main(folder: Path, /) -> None:
     left_out = shutil.ignore_patterns("__pycache__", "teaching.md", "handout.py", "grade*.py")
     for name in ("support", "tools", "course"):
         shutil.copytree(ROOT / name, folder / name, ignore=left_out)
-    setup = [ROOT / "requirements.txt", ROOT / ".python-version"]
+    setup = [ROOT / "requirements.txt", ROOT / ".python-version", ROOT / "LICENSE"]
     for file in [*ROOT.glob("*.py"), *ROOT.glob("course/grade*.py"), *setup]:
         shutil.copy(file, folder)
     blank(folder, PARTS)

@@ -2,8 +2,10 @@
 
 import ast
 import importlib
+import json
 import re
 import shlex
+import textwrap
 
 from helpers import ROOT
 
@@ -41,11 +43,33 @@ def test_cited_names_exist():
         )
 
 
+def anchors_of(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    links = everywhere(r"\]\(([\w./-]+)(?:#[\w-]+)?\)")
-    assert links and not [
-        (page.name, target) for page, target in links if not (page.parent / target).exists()
-    ]
+    links = everywhere(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
+    assert links
+    for page, (file, anchor) in links:
+        target = page.parent / file if file else page
+        assert target.exists(), f"{page.name}: {file}"
+        assert not anchor or anchor in anchors_of(target), f"{page.name}: {file}#{anchor}"
+
+
+def test_the_walkthrough_shows_the_code_as_it_is_now():
+    """If not, run: jupyter nbconvert --execute --inplace docs/walkthrough.ipynb"""
+    cells = json.loads((ROOT / "docs/walkthrough.ipynb").read_text("utf-8"))["cells"]
+    code_cells = [cell for cell in cells if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in code_cells] == [*range(1, len(code_cells) + 1)]
+
+    outputs = [output for cell in code_cells for output in cell["outputs"]]
+    markdown = "".join("".join(x.get("data", {}).get("text/markdown", [])) for x in outputs)
+    shown = re.findall(r"(?s)`([\w.]+)`, in `([\w/.]+)`:\n\n```python\n(.*?)```", markdown)
+    assert len(shown) > 10
+    for name, file, code in shown:
+        indent = "    " * name.count(".")
+        assert textwrap.indent(code, indent) in (ROOT / file).read_text("utf-8"), name
 
 
 def test_documented_commands_parse():

@@ -1,4 +1,4 @@
-"""How a sentence is split for scoring. docs/data.md gives the convention."""
+"""How a sentence is split for scoring. docs/scores.md gives the convention."""
 
 import re
 import unicodedata
