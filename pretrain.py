@@ -85,7 +85,7 @@ def description_loss(D_hat: Tensor, D: Tensor, lengths: list[int], kind: str = "
 
 
 def kl_distances(D_hat: Tensor, D: Tensor) -> Tensor:
-    """Table C.7: each frame's KL(softmax D ‖ softmax D̂)."""
+    """Table C.7: for each frame, C̄ times KL(softmax D ‖ softmax D̂)."""
     log_p = D.log_softmax(dim=1)
     log_q = D_hat.log_softmax(dim=1)
     divergences = (log_p.exp() * (log_p - log_q)).sum(dim=1)

@@ -26,7 +26,7 @@ from model import MMSLT, freeze
 from pretrain import alignment_loss
 from support.language import Tokenizer
 from support.reading.clips import Clip
-from support.reading.workers import default_count
+from support.reading.workers import default_count, start_method
 
 TOKENS = 21  # in a PHOENIX14T translation. Random weights never write </s>, so this is the limit.
 NORMALISE = transforms.Compose(
@@ -36,38 +36,38 @@ NORMALISE = transforms.Compose(
 
 def decode(path: Path) -> Iterator[Image.Image]:
     if path.is_dir():
-        yield from (Image.open(file).convert("RGB") for file in sorted(path.iterdir()))
-    else:
-        with av.open(str(path)) as container:
-            container.streams.video[0].codec_context.thread_count = 1
-            yield from (
-                Image.fromarray(frame.to_ndarray(format="rgb24"))
-                for frame in container.decode(video=0)
-            )
+        for file in sorted(path.iterdir()):
+            yield Image.open(file).convert("RGB")
+        return
+    with av.open(str(path)) as container:
+        container.streams.video[0].codec_context.thread_count = 1
+        for frame in container.decode(video=0):
+            yield Image.fromarray(frame.to_ndarray(format="rgb24"))
 
 
 def load_clip(clip: Clip, size: int, draw: int | None) -> Tensor:
     """Pillow rotates, resizes and shifts each frame, or not, as the three bits of `draw` say."""
-    rng, side = random.Random(draw), round(size * 256 / 224)
-    angle, scale, shift = (
-        rng.uniform(-30, 30),
-        rng.uniform(0.8, 1.2),
-        [rng.randint(-10, 10) for _ in "xy"],
-    )
-    left, top = [(side - size) // 2 if draw is None else rng.randint(0, side - size) for _ in "xy"]
+    rng = random.Random(draw)
+    side = round(size * 256 / 224)
+    angle = rng.uniform(-30, 30)
+    scale = rng.uniform(0.8, 1.2)
+    shift = (1, 0, rng.randint(-10, 10), 0, 1, rng.randint(-10, 10))
+    left = top = (side - size) // 2
+    if draw is not None:
+        left = rng.randint(0, side - size)
+        top = rng.randint(0, side - size)
+
     frames = torch.zeros(clip.frames, 3, size, size)
     for t, image in enumerate(decode(clip.path)):
         if draw and draw & 1:
             image = image.rotate(angle)
         if draw and draw & 2:
-            image = image.resize(
-                (int(image.width * scale), int(image.height * scale)), Image.Resampling.NEAREST
-            )
+            scaled = (int(image.width * scale), int(image.height * scale))
+            image = image.resize(scaled, Image.Resampling.NEAREST)
         if draw and draw & 4:
-            image = image.transform(
-                image.size, Image.Transform.AFFINE, (1, 0, shift[0], 0, 1, shift[1])
-            )
-        frames[t] = NORMALISE(image.resize((side, side)))[:, top : top + size, left : left + size]
+            image = image.transform(image.size, Image.Transform.AFFINE, shift)
+        pixels = NORMALISE(image.resize((side, side)))
+        frames[t] = pixels[:, top : top + size, left : left + size]
     return frames
 
 
@@ -77,11 +77,12 @@ def collate(
     """Copy the edge frames, and join the batch in float32."""
     videos = []
     for draw, clip in items:
-        x = load_clip(clip, size, draw if training else None)
-        videos.append(
-            torch.cat([x[:1].expand(8, -1, -1, -1), x, x[-1:].expand(8 + -len(x) % 4, -1, -1, -1)])
-        )
-    return torch.cat(videos), [len(x) for x in videos], [clip for _, clip in items]
+        frames = load_clip(clip, size, draw if training else None)
+        before = frames[:1].expand(8, -1, -1, -1)
+        after = frames[-1:].expand(8 + -len(frames) % 4, -1, -1, -1)
+        videos.append(torch.cat([before, frames, after]))
+    lengths = [len(video) for video in videos]
+    return torch.cat(videos), lengths, [clip for _, clip in items]
 
 
 def batches(
@@ -89,12 +90,12 @@ def batches(
 ) -> DataLoader:
     items: Any = list(enumerate(clips))
     workers = default_count() if workers is None else workers
-    join = partial(collate, size=size, training=training)
     return DataLoader(
         items,
         batch_size,
-        collate_fn=join,
+        collate_fn=partial(collate, size=size, training=training),
         num_workers=workers,
+        multiprocessing_context=start_method(workers),  # as in the Python that the authors used
         pin_memory=torch.cuda.is_available(),
     )
 
@@ -104,13 +105,15 @@ def encode(model: Any, frames: Tensor, lengths: list[int]) -> tuple[Tensor, Tens
     V = model.psi_vis.backbone(frames.to(model.log_tau.device, non_blocking=True))
     V = pad_sequence(list(V.split(lengths)), batch_first=True)
     D_hat = model.psi_dm(V)
+
     x = torch.cat([V, D_hat], dim=2).transpose(1, 2)
     for block in model.psi_ma.branches[0]:
         x = F.max_pool1d(block.norm(block.conv(x)).relu(), 2)
-    mask = (torch.arange(x.shape[2]) < torch.tensor(lengths)[:, None] // 4 - 3).to(x.device)
-    M = model.psi_enc(
-        inputs_embeds=model.psi_ma.mlp(x.transpose(1, 2)), attention_mask=mask
-    ).last_hidden_state
+    SE = model.psi_ma.mlp(x.transpose(1, 2))
+
+    steps = torch.tensor(lengths) // 4 - 3
+    mask = (torch.arange(SE.shape[1]) < steps.unsqueeze(1)).to(SE.device)
+    M = model.psi_enc(inputs_embeds=SE, attention_mask=mask).last_hidden_state
     return D_hat, M, mask
 
 
@@ -118,9 +121,8 @@ def teacher_forced(
     model: MMSLT, tokenizer: Tokenizer, M: Tensor, mask: Tensor, clips: list[Clip]
 ) -> Tensor:
     SL, labels = tokenizer.teacher_forcing([clip.text for clip in clips])
-    out = model.lm(
-        encoder_outputs=(M,), attention_mask=mask, decoder_input_ids=SL, labels=labels
-    )  # one loss, unused
+    # Given the labels, the language model computes a loss too, which the recipe does not use.
+    out = model.lm(encoder_outputs=(M,), attention_mask=mask, decoder_input_ids=SL, labels=labels)
     return F.cross_entropy(out.logits.flatten(0, 1), labels.flatten(), label_smoothing=0.2)
 
 
@@ -208,9 +210,8 @@ def generate(
         "length_penalty": 1.0,
         "max_new_tokens": tokens,
     }
-    rows = model.lm.generate(
-        encoder_outputs=BaseModelOutput(M), attention_mask=mask, **search
-    ).tolist()
+    out = model.lm.generate(encoder_outputs=BaseModelOutput(M), attention_mask=mask, **search)
+    rows = out.tolist()
     return [row[: row.index(tokenizer.eos, 1) + 1] for row in rows]
 
 
@@ -220,9 +221,8 @@ def translate(
 ) -> list[list[int]]:
     """Two clips a batch, with LoRA unmerged. Evaluation also runs a teacher-forced pass."""
     found = []
-    for frames, lengths, batch in batches(
-        clips, 2, model.config.image_size, False, None if scored else 0
-    ):
+    workers = None if scored else 0
+    for frames, lengths, batch in batches(clips, 2, model.config.image_size, False, workers):
         _, M, mask = encode(model.eval(), frames, lengths)
         if scored:
             teacher_forced(model, tokenizer, M, mask, batch).item()
@@ -235,16 +235,15 @@ def describe(
 ) -> list[str]:
     """One clip at a time, 8 frames a call."""
     message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}
-    text, texts = processor.apply_chat_template([message], add_generation_prompt=True), []
+    text = processor.apply_chat_template([message], add_generation_prompt=True)
+    texts = []
     for clip in clips:
         frames = list(decode(clip.path))
         for t in range(0, len(frames), 8):
             images = [[image] for image in frames[t : t + 8]]
             inputs = processor(text=[text] * len(images), images=images, return_tensors="pt")
-            found = model.generate(
-                **inputs.to(model.device, model.dtype), do_sample=False, max_new_tokens=tokens
-            )
-            texts += processor.batch_decode(
-                found[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
-            )
+            inputs = inputs.to(model.device, model.dtype)
+            found = model.generate(**inputs, do_sample=False, max_new_tokens=tokens)
+            replies = found[:, inputs.input_ids.shape[1] :]
+            texts += processor.batch_decode(replies, skip_special_tokens=True)
     return [text.strip() for text in texts]

@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,21 @@ FRAMES = {"train": 827_354, "dev": 55_775, "test": 64_627}  # in PHOENIX14T
 EPOCHS = {"pretrain": 80, "finetune": 200}
 ON_REQUEST = ("pretrain_long", "finetune_long")  # rows that run only if --only names them
 BASELINES: dict[tuple[Path, str, int], dict[str, Any]] = {}  # by folder, row and round
+COLUMNS = {  # of the printed table: each figure's title and format
+    "baseline": ("Their frames/s", "{:,.5g}"),
+    "ours": ("Ours", "{:,.5g}"),
+    "ratio": ("Ratio", "{:.2f}x"),
+    "spread": ("Spread", "{0[0]:.2f} to {0[1]:.2f}"),
+    "baseline_peak_gb": ("Their peak GB", "{:.1f}"),
+    "peak_gb": ("Ours", "{:.1f}"),
+    "floor_share": ("Arithmetic", "{:.0%}"),
+}
+
+
+class Workload(NamedTuple):
+    lengths: list[int]  # of the clips
+    shape: tuple[int, int] = (260, 210)  # of a frame. The defaults are PHOENIX14T's.
+    kind: str = "png"
 
 
 @dataclass(frozen=True)
@@ -59,8 +74,8 @@ class Options(Flags):
         require_not_negative(self, "seed")
 
 
-def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
-    """Each row's clip lengths, and its frames' shape and format if they are not PHOENIX14T's."""
+def workloads(tiny: bool, seed: int = 0) -> dict[str, Workload]:
+    """The clips of each row."""
     rng = np.random.default_rng(seed)
     steps = 32 if GPU and not tiny else 1  # of training
 
@@ -78,23 +93,26 @@ def workloads(tiny: bool, seed: int = 0) -> dict[str, tuple]:
     longest = [15 if tiny else 475]
     one = [4 if tiny else 100]
     rows = {
-        "load": (draw(8),),  # eight clips: each combination of the three augmentations
-        "load_jpeg": (draw(8, 2), (512, 512), "jpg"),
-        "load_mp4": (draw(8, 4), (720, 1280), "mp4"),
-        "pretrain": (draw(16 * steps),),
-        "finetune": (draw(8 * steps),),
-        "evaluate": (draw(64 if GPU else 8),),
-        "translate": (one,),
-        "translate_small_vocab": (one,),
-        "describe": (draw(4, 1 if GPU else 8),),
-        "pretrain_16gb": (longest + draw(16)[1:],),
-        "finetune_16gb": (longest + draw(8)[1:],),
+        "load": Workload(draw(8)),  # eight clips: each combination of the three augmentations
+        "load_jpeg": Workload(draw(8, 2), (512, 512), "jpg"),
+        "load_mp4": Workload(draw(8, 4), (720, 1280), "mp4"),
+        "pretrain": Workload(draw(16 * steps)),
+        "finetune": Workload(draw(8 * steps)),
+        "evaluate": Workload(draw(64 if GPU else 8)),
+        "translate": Workload(one),
+        "translate_small_vocab": Workload(one),
+        "describe": Workload(draw(4, 1 if GPU else 8)),
+        "pretrain_16gb": Workload(longest + draw(16)[1:]),
+        "finetune_16gb": Workload(longest + draw(8)[1:]),
     }
     rows["pretrain_features"] = rows["pretrain"]
     rows["finetune_features"] = rows["finetune"]
     if GPU or tiny:
         rows["busy"] = rows["pretrain"]
-    return rows | {"pretrain_long": (draw(20 * 16),), "finetune_long": (draw(20 * 8),)}
+    return rows | {
+        "pretrain_long": Workload(draw(20 * 16)),
+        "finetune_long": Workload(draw(20 * 8)),
+    }
 
 
 def flops(key: str, lengths: list[int]) -> float:
@@ -122,10 +140,12 @@ def flops(key: str, lengths: list[int]) -> float:
 
 def peak_rate(dtype: torch.dtype) -> float:
     """FLOP a second in a large matrix product."""
-    n, times = 8192 if GPU else 2048, []
+    n = 8192 if GPU else 2048
     x = torch.randn(n, n, dtype=dtype, device=ranks.device())
     product = torch.nn.Sequential(torch.nn.Linear(n, n)).to(x).requires_grad_(False)
     replace_linears(product)
+
+    times = []
     for _ in range(8):
         started = time.perf_counter()
         product(x)[0, 0].item()
@@ -135,43 +155,39 @@ def peak_rate(dtype: torch.dtype) -> float:
 
 def measure(folder: Path, key: str, side: str, share: int = 0, shares: int = 1) -> dict[str, Any]:
     """`side` is "baseline", "ours", or a trick of switches.py for ours without it."""
-    line = [
-        sys.executable,
-        "-m",
-        "benchmarks.measure",
-        str(folder),
-        key,
-        side,
-        str(share),
-        str(shares),
-    ]
-    done = subprocess.run(
-        line, cwd=ROOT, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"}
-    )
+    arguments = [str(folder), key, side, str(share), str(shares)]
+    line = [sys.executable, "-m", "benchmarks.measure", *arguments]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, env=offline)
     if done.returncode:
         say(done.stderr)
         raise UserError(f"{key} ({side}) failed with exit code {done.returncode}.")
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare(
-    ours: list[dict], theirs: list[dict], frames: str = "frames", seconds: str = "seconds"
-) -> dict[str, Any]:
+def rate(rounds: list[dict]) -> float:
+    """Frames a second, over all these rounds."""
+    frames = sum(found["frames"] for found in rounds)
+    seconds = sum(found["seconds"] for found in rounds)
+    return frames / seconds
+
+
+def compare(ours: list[dict], theirs: list[dict]) -> dict[str, Any]:
     """Each side's frames a second, their ratio, and the lowest and highest ratio of a round."""
-    a, b = (sum(x[frames] for x in side) / sum(x[seconds] for x in side) for side in (ours, theirs))
-    each = [
-        x[frames] / x[seconds] / (y[frames] / y[seconds]) for x, y in zip(ours, theirs, strict=True)
-    ]
-    return {"ours": a, "baseline": b, "ratio": a / b, "spread": [min(each), max(each)]}
+    ratios = [rate([a]) / rate([b]) for a, b in zip(ours, theirs, strict=True)]
+    return {
+        "ours": rate(ours),
+        "baseline": rate(theirs),
+        "ratio": rate(ours) / rate(theirs),
+        "spread": [min(ratios), max(ratios)],
+    }
 
 
 def whole_epoch(found: dict) -> dict[str, float]:
     """From one round's steps, dev pass and save, an epoch of PHOENIX14T."""
-    steps, dev = found["seconds"] / found["frames"], found["dev_seconds"] / found["dev_frames"]
-    return {
-        "frames": FRAMES["train"],
-        "seconds": FRAMES["train"] * steps + FRAMES["dev"] * dev + found["save_seconds"],
-    }
+    steps = FRAMES["train"] * found["seconds"] / found["frames"]
+    dev_pass = FRAMES["dev"] * found["dev_seconds"] / found["dev_frames"]
+    return {"frames": FRAMES["train"], "seconds": steps + dev_pass + found["save_seconds"]}
 
 
 def rows_for(
@@ -199,22 +215,24 @@ def rows_for(
 
     found = compare(ours, theirs)
     found["seconds"] = sum(lengths) / found["ours"]
-    found |= {
-        "peak_gb": max(x["peak_gb"] for x in ours),
-        "baseline_peak_gb": max(x["peak_gb"] for x in theirs),
-    }
+    found["peak_gb"] = max(x["peak_gb"] for x in ours)
+    found["baseline_peak_gb"] = max(x["peak_gb"] for x in theirs)
     if key == "evaluate":
         tokens = [ids for x in theirs[:shares] for ids in x["tokens"]]
         found["same_tokens"] = ours[0]["tokens"][: len(tokens)] == tokens
-    if work := ours[0].get("flops") or flops(key, lengths):
-        mixed = their_key in EPOCHS or (key == "describe" and GPU)
-        found["floor_share"] = work / rates["mixed" if mixed else "float32"] / found["seconds"]
-    if their_key not in EPOCHS:
-        return {key: found}
-    return {
-        key: found,
-        f"{key}_epoch": compare(list(map(whole_epoch, ours)), list(map(whole_epoch, theirs))),
-    }
+
+    work = ours[0].get("flops") or flops(key, lengths)
+    if work:
+        is_mixed = their_key in EPOCHS or (key == "describe" and GPU)
+        least_seconds = work / rates["mixed" if is_mixed else "float32"]
+        found["floor_share"] = least_seconds / found["seconds"]
+
+    rows = {key: found}
+    if their_key in EPOCHS:
+        our_epochs = [whole_epoch(x) for x in ours]
+        their_epochs = [whole_epoch(x) for x in theirs]
+        rows[f"{key}_epoch"] = compare(our_epochs, their_epochs)
+    return rows
 
 
 def projected_hours(rows: dict[str, dict]) -> dict[str, dict[str, float]]:
@@ -223,56 +241,37 @@ def projected_hours(rows: dict[str, dict]) -> dict[str, dict[str, float]]:
     for stage, epochs in EPOCHS.items():
         work[f"{stage}_epoch"] = epochs * FRAMES["train"]
         work[f"{stage}_features_epoch"] = epochs * FRAMES["train"]
-    work |= {"evaluate": FRAMES["test"]}
-    return {
-        key.removesuffix("_epoch"): {
-            side: frames / rows[key][side] / 3600 for side in ("baseline", "ours")
-        }
-        for key, frames in work.items()
-        if key in rows
-    }
+    work["evaluate"] = FRAMES["test"]
+
+    hours = {}
+    for key, frames in work.items():
+        if key in rows:
+            stage = key.removesuffix("_epoch")
+            hours[stage] = {side: frames / rows[key][side] / 3600 for side in ("baseline", "ours")}
+    return hours
 
 
 def table(rows: dict[str, dict], device: str) -> str:
-    columns = {
-        "baseline": "{:.4g}",
-        "ours": "{:.4g}",
-        "ratio": "{:.2f}x",
-        "spread": "{0[0]:.2f} to {0[1]:.2f}",
-    }
-    columns |= {"baseline_peak_gb": "{:.1f}", "peak_gb": "{:.1f}", "floor_share": "{:.0%}"}
-    titles = [
-        "Key",
-        "Device",
-        "Their frames/s",
-        "Ours",
-        "Ratio",
-        "Spread",
-        "Their peak GB",
-        "Ours",
-        "Of the floor",
-    ]
-    lines = ["| " + " | ".join(titles) + " |", "|---|---" + "|--:" * len(columns) + "|"]
+    titles = [title for title, _ in COLUMNS.values()]
+    lines = ["| Key | Device | " + " | ".join(titles) + " |"]
+    lines.append("|---|---" + "|--:" * len(COLUMNS) + "|")
     for key, found in rows.items():
-        cells = [
-            style.format(found[name]) if name in found else "" for name, style in columns.items()
-        ]
-        lines.append("| " + " | ".join([f"`{key}`", device, *cells]) + " |")
+        cells = [f"`{key}`", device]
+        for name, (_, style) in COLUMNS.items():
+            cells.append(style.format(found[name]) if name in found else "")
+        lines.append("| " + " | ".join(cells) + " |")
+
     lines.append("")
     if "translate" in rows:
         lines.append(f"One clip is translated in {1000 * rows['translate']['seconds']:,.0f} ms.")
     if "evaluate" in rows:
-        lines.append(
-            f"evaluate gave the same tokens as the recipe: {rows['evaluate']['same_tokens']}"
-        )
+        are_same = rows["evaluate"]["same_tokens"]
+        lines.append(f"evaluate gave the same tokens as the recipe: {are_same}")
     if "busy" in rows:
         lines.append(f"The loader keeps the device {rows['busy']['busy']:.0%} busy.")
     for stage, hours in projected_hours(rows).items():
-        lines.append(
-            "Projected for PHOENIX14T, {}: {ours:,.1f} hours, and theirs {baseline:,.1f}".format(
-                stage, **hours
-            )
-        )
+        both = f"{hours['ours']:,.1f} hours, and theirs {hours['baseline']:,.1f}"
+        lines.append(f"Projected for PHOENIX14T, {stage}: {both}")
     return "\n".join(lines)
 
 
@@ -297,13 +296,13 @@ def write_inputs(folder: Path, keys: list[str], args: Options) -> dict[str, list
 
     made: dict[tuple, Path] = {}
     for key in keys:
-        lengths, *frames = work[key]
+        lengths, shape, kind = work[key]
         dev = [2, 3]
         if key.removesuffix("_features") in EPOCHS and not args.tiny:
             dev = synthetic.lengths(32 if GPU else 2, np.random.default_rng(args.seed))
         splits = {"train": lengths, "dev": dev}
-        synthetic.write_dataset(folder / key, splits, *frames, made=made)  # type: ignore[misc]
-    return {key: work[key][0] for key in keys}
+        synthetic.write_dataset(folder / key, splits, shape, kind, made)
+    return {key: work[key].lengths for key in keys}
 
 
 @cli.command

@@ -6,6 +6,7 @@ imports the code that it checks only when it runs, because that may be any stude
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -182,7 +183,7 @@ def the_mapper_in_the_network(rng: Generator) -> Numbers:
     found: Numbers = {}
     for case, ablation in cases.items():
         network = small_network(rng, **ablation)
-        out = network(frames, lengths, D if network.config.descriptions else None)
+        out = network(frames, lengths, D)
         results = {"SE": own_steps(out.SE, lengths), "M": own_steps(out.M, lengths)}
         if network.psi_dm is None:
             require(out.D_hat is None, f"{case}, D_hat must be None")
@@ -205,8 +206,13 @@ def the_kl_variant(rng: Generator) -> Numbers:
     from pretrain import kl_distances
 
     D_hat = normal(rng, 9, 6)
-    distances = kl_distances(D_hat, normal(rng, 9, 6).detach())
-    return {"the distances": distances, "their gradient": gradient(distances, D_hat)}
+    D = normal(rng, 9, 6).detach()
+    distances = kl_distances(D_hat, D)
+    return {
+        "the distances": distances,
+        "their gradient": gradient(distances, D_hat),
+        "the distances of large features": kl_distances(10 * D_hat, 10 * D),
+    }
 
 
 @part(2, 8, "pretrain.py::description_loss", builds_on=[the_kl_variant])
@@ -246,21 +252,32 @@ def gathering_from_two_ranks(rng: Generator) -> Numbers:
     rows = normal(rng, 2, 3, 4).detach()
 
     def work(rank: int) -> Numbers:
-        return {"the rows": AllGather.apply(rows[rank].clone())}
+        return {
+            "the rows": AllGather.apply(rows[rank].clone()),
+            "the rows of an x with one axis": AllGather.apply(rows[rank, 0].clone()),
+        }
 
     return on_two_ranks(work)
 
 
-@part(3, 6, "support/ranks.py::AllGather.backward", builds_on=[gathering_from_two_ranks])
+@part(3, 6, "support/ranks.py::AllGather.backward")
 def the_gradient_of_gathering(rng: Generator) -> Numbers:
     from support.ranks import AllGather
 
     x = normal(rng, 3, 4)
     gradients = normal(rng, 2, 6, 4).detach()
 
+    class OnlyBackward(AllGather):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            """The student's is run for what it keeps in `ctx`. It need not be right."""
+            with suppress(Exception):
+                AllGather.forward(ctx, x)
+            return x.repeat(2, 1)
+
     def work(rank: int) -> Numbers:
         grad = gradients[rank].clone()
-        AllGather.apply(x).backward(grad)
+        OnlyBackward.apply(x).backward(grad)
         require(torch.equal(grad, gradients[rank]), "it must leave `grad` unchanged")
         return {"the gradient": x.grad}
 

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
@@ -38,7 +39,17 @@ def write_answer(work: Callable[[], Numbers], file: Path) -> None:
     except NoAnswer as error:
         file.write_text(json.dumps({"error": str(error)}))
     except Exception as error:
-        file.write_text(json.dumps({"error": f"{type(error).__name__}: {error}"[:300]}))
+        message = f"{type(error).__name__}: {error}"[:300]
+        file.write_text(json.dumps({"error": message + place_of(error)}))
+
+
+def place_of(error: Exception) -> str:
+    """The last line of the student's code that ran before an error."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        file = Path(frame.filename)
+        if file.is_relative_to(sys.path[0]) and "site-packages" not in file.parts:
+            return "" if file.name.startswith("grade") else f" ({file.name}, line {frame.lineno})"
+    return ""
 
 
 def read_answer(file: Path) -> Numbers:

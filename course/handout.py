@@ -49,6 +49,7 @@ def main(folder: Path, /) -> None:
     setup = [ROOT / "requirements.txt", ROOT / ".python-version", ROOT / "LICENSE"]
     for file in [*ROOT.glob("*.py"), *ROOT.glob("course/grade*.py"), *setup]:
         shutil.copy(file, folder)
+    (folder / "README.md").write_text("Start at [course/README.md](course/README.md).\n")
     blank(folder, PARTS)
 
     answers = {part.name: answer(part, ROOT, PUBLIC_SEED) for part in PARTS}

@@ -60,13 +60,17 @@ def captioned(frames: Tensor, texts: Sequence[str]) -> None:
     plt.show()
 
 
-def matrices(panels: dict[str, Tensor], rows: str, columns: str) -> None:
+def matrices(
+    panels: dict[str, Tensor], rows: str, columns: str, mark_largest: bool = False
+) -> None:
     """Side by side, on one scale that runs from blue, below zero, to red."""
     limit = max(matrix.abs().max().item() for matrix in panels.values())
     figure, all_axes = plt.subplots(1, len(panels), figsize=(WIDTH, 3.8), sharey=True)
     for axes, (title, matrix) in zip(all_axes, panels.items(), strict=True):
         image = axes.imshow(numbers(matrix), cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
         axes.set(title=title, xlabel=columns)
+        if mark_largest:  # of each row
+            axes.plot(numbers(matrix.argmax(dim=1)), range(len(matrix)), "wo", markeredgecolor="k")
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     all_axes[0].set_ylabel(rows)
     figure.colorbar(image, ax=all_axes)
@@ -75,7 +79,7 @@ def matrices(panels: dict[str, Tensor], rows: str, columns: str) -> None:
 
 def under_frames(frames: Tensor, weights: Tensor, labels: Sequence[str], columns: str) -> None:
     """The clip, and below it a row of weights over time for each label."""
-    heights = [WIDTH / len(frames), 0.3 * len(labels)]
+    heights = [WIDTH / len(frames), 0.35 * len(labels)]
     _, (top, below) = plt.subplots(2, figsize=(WIDTH, sum(heights) + 0.7), height_ratios=heights)
     draw_frames(top, frames)
     below.imshow(numbers(weights), cmap="Blues", vmin=0, aspect="auto")
@@ -93,7 +97,7 @@ def beam_tree(steps: list[Any], word_of: Callable[[int], str], chosen: list[int]
             colour = "tab:red" if is_chosen else "grey"
             if x > 0:
                 parent = beams.parents[0, rank].item()
-                axes.plot([x - 0.7, x - 0.3], [parent, rank], color=colour)
+                axes.plot([x - 1, x], [parent, rank], color=colour)
 
             label = f"{word_of(tokens[-1])}\n{beams.scores[0, rank]:.1f}"
             box = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour}

@@ -37,6 +37,7 @@ OTHER_BODIES = {
     "the_mapper_in_the_network": """
         V = self.see(frames.to(self.log_tau.device))
         D_hat = self.psi_dm(V) if self.psi_dm else None
+        D = D if self.config.descriptions else None
         streams = [x for x in (V, D if D_hat is None else D_hat) if x is not None]
         SE, mask = self.psi_ma(torch.hstack(streams), lengths=lengths)
         M = self.lm.get_encoder()(inputs_embeds=SE, attention_mask=mask.long())[0]
@@ -164,11 +165,13 @@ WRONG = {
         "D̂ detached for Eq. 3": ("features.append(D_hat)", "features.append(D_hat.detach())"),
         "V detached for ψ_dm": ("self.psi_dm(V)", "self.psi_dm(V.detach())"),
         "D as D_hat": ("D_hat = None", "D_hat = D"),
+        "D without descriptions": ("elif self.config.descriptions:", "elif D is not None:"),
         "no mask": ("inputs_embeds=SE, attention_mask=mask", "inputs_embeds=SE"),
     },
     "the_kl_variant": {
         "no C̄": ("D.shape[1] * divergences", "divergences"),
         "reversed": ("log_p.exp() * (log_p - log_q)", "log_q.exp() * (log_q - log_p)"),
+        "an ε in the log": ("D_hat.log_softmax(dim=1)", "(D_hat.softmax(dim=1) + 1e-8).log()"),
         "over the frames": ("D_hat.log_softmax(dim=1)", "D_hat.log_softmax(dim=0)"),
     },
     "equation_2": {
@@ -184,6 +187,7 @@ WRONG = {
     },
     "gathering_from_two_ranks": {
         "rank 1 first": ("cat(rows_by_rank)", "cat(rows_by_rank[::-1])"),
+        "a column for one axis": ("cat(rows_by_rank)", "vstack(rows_by_rank)"),
         "stacked": ("cat(rows_by_rank)", "stack(rows_by_rank)"),
     },
     "the_gradient_of_gathering": {
