@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -166,6 +167,23 @@ def test_the_loop_and_the_job_array_run_table_3(shell):
             runs.add((args.descriptions, aligns, has_mapper, args.seed, args.data))
     rows = [(0, 0, 0), (1, 0, 0), (1, 0, 1), (1, 1, 0), (1, 1, 1)]
     assert runs == {(*row, seed, "my features") for row in rows for seed in range(3)}
+
+
+def test_the_demos_table_gives_every_row_the_same_training(shell):
+    start, calls = shell
+    assert start("demo_table.sh").wait() == 0
+
+    epochs = Counter()
+    rows = set()
+    for script, *flags in calls():
+        if script in ("pretrain.py", "finetune.py"):
+            module = pretrain if script == "pretrain.py" else finetune
+            args = cli.parse(module.Options, flags, None)
+            epochs[args.out] += args.epochs
+            if "--seed" in flags:
+                rows.add((args.descriptions, args.mapper, getattr(args, "align", None), args.seed))
+    assert len(rows) == len(epochs) == 6 * 3 and set(epochs.values()) == {20}
+    assert (False, True, "encoder", 0) in rows  # alignment without descriptions
 
 
 def test_the_job_for_one_gpu_saves_and_requeues_but_not_after_a_failure(shell):

@@ -12,14 +12,7 @@ network="--lm runs/demo/lm --descriptions-from runs/demo --image-size 48 --batch
 stage_1="--epochs 10 --lr 5e-4 --lam 100 --start-at-mean"
 stage_2="--lr 3e-4"
 
-flags_of_row=(
-  [1]="--from-scratch --no-descriptions"
-  [2]="--from-scratch --no-mapper"
-  [3]="--align none"
-  [4]="--no-mapper"
-  [5]=""
-  [6]="--no-descriptions"
-)
+flags_of_row[6]="--no-descriptions"
 
 # The rows without a mapper read the test clips' descriptions, which the demo does not need.
 run describe.py $data --out runs/demo --mllm HuggingFaceTB/SmolVLM-256M-Instruct --max-new-tokens 48

@@ -1,7 +1,17 @@
-# For the other two scripts here. `run SCRIPT FLAGS` runs Python so that a signal can stop it.
-# A shell handles no signal while a command is in the foreground, so it is put in the background.
+# What the other scripts here share.
 set -euo pipefail
 
+# The rows of the paper's Table 3.
+flags_of_row=(
+  [1]="--from-scratch --no-descriptions"
+  [2]="--from-scratch --no-mapper"
+  [3]="--align none"
+  [4]="--no-mapper"
+  [5]=""
+)
+
+# `run SCRIPT FLAGS` runs Python so that a signal can stop it. A shell handles no signal while a
+# command is in the foreground, so the command is put in the background.
 run() {
   python "$@" &
   wait $!

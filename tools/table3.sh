@@ -11,14 +11,6 @@
 # for each run's network. PRETRAIN, FINETUNE and EVALUATE hold further flags for one command.
 source tools/jobs.sh
 
-flags_of_row=(
-  [1]="--from-scratch --no-descriptions"
-  [2]="--from-scratch --no-mapper"
-  [3]="--align none"
-  [4]="--no-mapper"
-  [5]=""
-)
-
 status=0
 for job in ${SLURM_ARRAY_TASK_ID:-$(seq 0 14)}; do
   row=$((job % 5 + 1))
