@@ -96,6 +96,11 @@ def pretrain_flags(inputs, out):
     return [*flags, "--image-size", 32, "--batch-size", 4, "--epochs", 1, "--lr", 1e-3]
 
 
+def quick_flags(inputs, out):
+    """For tests in which ψ_vis does not matter. ResNet18 would take half of their time."""
+    return [*pretrain_flags(inputs, out), "--backbone", "shufflenet_v2_x0_5"]
+
+
 def finetune_flags(out):
     return ["--out", out, "--batch-size", 4, "--epochs", 1, "--lr", 1e-3, "--max-new-tokens", 8]
 

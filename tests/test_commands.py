@@ -7,7 +7,7 @@ from itertools import islice
 
 import pytest
 import torch
-from helpers import ROOT, call, describe_flags, finetune_flags, pretrain_flags
+from helpers import ROOT, call, describe_flags, finetune_flags, quick_flags
 from jobs import Job, launch
 
 import describe
@@ -53,7 +53,7 @@ def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
         )
     assert (
         "global batch 4 = 2 x 2"
-        in launch("pretrain.py", *pretrain_flags(inputs, run), ranks=2, real=True).stderr
+        in launch("pretrain.py", *quick_flags(inputs, run), ranks=2, real=True).stderr
     )
     launch("finetune.py", *finetune_flags(run), "--small-vocab", ranks=2)
 
@@ -84,7 +84,7 @@ def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
 
 
 def test_when_one_machine_fails_the_other_stops(inputs, out):
-    with Job("pretrain.py", *pretrain_flags(inputs, out), "--epochs", 500, ranks=2) as job:
+    with Job("pretrain.py", *quick_flags(inputs, out), "--epochs", 500, ranks=2) as job:
         job.wait("epoch 1:")
         job.processes[1].kill()
         assert job.wait(seconds=60)

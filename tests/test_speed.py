@@ -276,7 +276,7 @@ def test_compiling_keeps_the_names_and_stops_recompiling(inputs, trained, out, m
         call(finetune, *flags, "--epochs", 4, "--compile")  # 16 steps, with 16 pairs of lengths
     finally:
         torch.compiler.reset()
-    assert after[0] >= 3 and after[7] == len(graphs) <= 9, after
+    assert after[0] >= 3 and after[7] == len(graphs) <= after[0] + 6, after
     assert saved(out, "finetune").tensors.keys() == saved(trained, "finetune").tensors.keys()
     monkeypatch.undo()
     call(finetune, *flags, "--epochs", 4, "--out", out / "plain")

@@ -92,15 +92,17 @@ def test_one_week(inputs, tmp_path, capsys):
     call(describe, *describing(out))
     assert "with 1 new descriptions" in capsys.readouterr().err
     call(describe, *describing(tmp_path / "fresh"))
-    assert all(
-        texts_of(out, clip) == texts_of(tmp_path / "fresh", clip)
-        for clip in clips_of(home / "data")
-    )
+    for clip in clips_of(home / "data"):
+        mended = store_of(out, clip)
+        fresh = store_of(tmp_path / "fresh", clip)
+        assert mended.texts(clip) == fresh.texts(clip)
+        # BERT had other batches, so the features agree only to rounding.
+        np.testing.assert_allclose(mended.features(clip), fresh.features(clip), atol=1e-4)
 
     first = [*pretrain_flags(home, out), "--epochs", 2]
     stopped(pretrain, first, step=3)
     assert "at step 3 of 4" in launch("pretrain.py", *first, ranks=2).stderr
-    call(pretrain, *first, "--out", tmp_path / "fresh")
+    call(pretrain, *first, "--out", tmp_path / "fresh", "--descriptions-from", out)
     assert read_log(out / "pretrain")[0]["loss"] == pytest.approx(
         read_log(tmp_path / "fresh/pretrain")[0]["loss"]
     )
