@@ -8,7 +8,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from helpers import batches, call, clips_of, describe_flags, open_clips, quick_flags, saved
+from helpers import batches, call, clips_of, describe_flags, open_clips, pretrain_flags, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from jobs import launch
@@ -92,7 +92,7 @@ def test_the_mllm_describes_the_picture_that_the_network_gets(inputs, mixed, tmp
     out = tmp_path / "run"
     call(describe, *describe_flags(inputs, out), "--data", mixed, "--limit", 1)
     call(describe, *describe_flags(inputs, out), "--data", mixed)
-    call(pretrain, *quick_flags(inputs, out), "--data", mixed, *SMALL)
+    call(pretrain, *pretrain_flags(inputs, out), "--data", mixed, *SMALL)
     recipe = Recipe.from_settings(Store(out).settings | {"frame_size": 0})
     assert recipe.aspect == saved(out, "pretrain").header.settings["aspect"] == 36 / 40
 

@@ -16,7 +16,7 @@ from helpers import (
     describe_flags,
     differing,
     finetune_flags,
-    quick_flags,
+    pretrain_flags,
     refusal,
     saved,
 )
@@ -138,7 +138,7 @@ def test_mt5_and_byt5_on_their_real_classes(inputs, out, network, family):
     assert sum("lora_A" in name for name, _ in model.named_parameters()) == 2 * (4 + 8)
     assert_logits_are_the_models_own(model, tokenizer)
     assert Translator(model, tokenizer).max_new_tokens == (750 if family == "ByT5" else 150)
-    call(pretrain, *quick_flags(inputs, out), "--lm", lm, *SMALL)
+    call(pretrain, *pretrain_flags(inputs, out), "--lm", lm, *SMALL)
     call(finetune, *finetune_flags(out), "--small-vocab", "--max-new-tokens", 3)
     call(evaluate, "--out", out, "--max-new-tokens", 3)
     written = "".join(
@@ -198,7 +198,7 @@ def test_init_from_starts_a_new_run_on_other_data_and_is_part_of_its_identity(
 
 def test_init_from_goes_with_no_other_start(inputs, trained, out):
     source = trained / "pretrain/best.safetensors"
-    flags = [*quick_flags(inputs, out), "--init-from", source]
+    flags = [*pretrain_flags(inputs, out), "--init-from", source]
     assert "leave out --checkpoint" in refusal(finetune, *flags, "--checkpoint", source)
     assert "check --init-from" in refusal(pretrain, *flags, "--init-from", out / "absent")
 
@@ -206,7 +206,7 @@ def test_init_from_goes_with_no_other_start(inputs, trained, out):
 def test_a_trial_is_kept_apart_from_the_full_run(inputs, tmp_path, capsys):
     call(describe, *describe_flags(inputs, tmp_path), "--limit", 2, "--splits", "Train, val")
     assert "covers 4 clips" in capsys.readouterr().err
-    flags = [*quick_flags(inputs, tmp_path), "--batch-size", 2]
+    flags = [*pretrain_flags(inputs, tmp_path), "--batch-size", 2]
     call(pretrain, *flags, "--limit", 2)
     assert "no descriptions for train2" in refusal(pretrain, *flags)
     assert "add --limit 2, or run pretrain.py" in refusal(finetune, *finetune_flags(tmp_path))
@@ -246,7 +246,7 @@ def test_a_trial_can_start_from_the_full_runs_checkpoint(inputs, trained, tmp_pa
 
 def test_steps_are_logged_once_whatever_happens(inputs, out, monkeypatch):
     flags, folder, norms = (
-        [*quick_flags(inputs, out), "--epochs", 2, "--log-every", 1],
+        [*pretrain_flags(inputs, out), "--epochs", 2, "--log-every", 1],
         out / "pretrain",
         [],
     )
@@ -319,7 +319,7 @@ def test_the_dev_scores_of_stage_1_against_numpy(inputs, trained):
 
 
 def test_the_mapper_can_start_at_the_mean(inputs, out, first_weights):
-    call(pretrain, *quick_flags(inputs, out), "--start-at-mean")
+    call(pretrain, *pretrain_flags(inputs, out), "--start-at-mean")
     (store := Store(inputs)).check(clips := clips_of(inputs / "data"))
     mean = sum(store.features(clip).mean(0) for clip in clips) / len(clips)
     assert first_weights["psi_dm.2.bias"].numpy() == pytest.approx(mean, abs=1e-5)

@@ -14,7 +14,7 @@ from helpers import (
     describe_flags,
     finetune_flags,
     needs_shared,
-    quick_flags,
+    pretrain_flags,
     refusal,
     saved,
     texts_of,
@@ -81,7 +81,7 @@ def test_a_test_range_that_overlaps_a_training_range(inputs, tmp_path, capsys, k
     assert "2 problems: all.csv row 8: frames of" in refusal(check, *data)
     assert "2 problems" in refusal(check, *data, "--quick")
     alone = ["--from-scratch", "--no-descriptions", "--max-new-tokens", 4]
-    call(finetune, *quick_flags(inputs, out), *data, *alone)
+    call(finetune, *pretrain_flags(inputs, out), *data, *alone)
     capsys.readouterr()
     call(evaluate, "--out", out, "--max-new-tokens", 4, "--json")
     assert json.loads(capsys.readouterr().out)["seen"] == {"train": 2, "dev": 1}
@@ -90,7 +90,7 @@ def test_a_test_range_that_overlaps_a_training_range(inputs, tmp_path, capsys, k
 def test_what_the_tokenizer_loses_is_refused_or_carried_into_the_result(inputs, out, capsys):
     data = shutil.copytree(inputs / "data", out / "data")
     sentence = "the wind from the north brings rain and snow to the south of the country today"
-    flags = [*quick_flags(inputs, out), *SMALL, "--data", data, "--lm", "google-t5/t5-small"]
+    flags = [*pretrain_flags(inputs, out), *SMALL, "--data", data, "--lm", "google-t5/t5-small"]
 
     def write(texts):
         synthetic.write_table(data / "train.csv", [(f"train{n}", x) for n, x in enumerate(texts)])
@@ -161,7 +161,7 @@ def test_adding_a_comparison_keeps_no_duplicates(trained, out):
 
 def test_a_language_model_or_language_that_cannot_be_used(inputs, trained, out):
     hf.LlamaConfig().save_pretrained(out / "llama")
-    flags = quick_flags(inputs, out)
+    flags = pretrain_flags(inputs, out)
     assert "takes an encoder-decoder" in refusal(pretrain, *flags, "--lm", out / "llama")
     assert "takes an encoder-decoder" in refusal(evaluate, "--out", trained, "--lm", out / "llama")
     message = refusal(pretrain, *flags, "--lang", "el")
@@ -185,7 +185,7 @@ def test_chinese_and_persian_survive_it_too():
 
 
 def test_contrast_changes_eq5_and_is_part_of_a_runs_identity(inputs, out):
-    flags = [*quick_flags(inputs, out), *SMALL, "--descriptions-from", out]
+    flags = [*pretrain_flags(inputs, out), *SMALL, "--descriptions-from", out]
     call(pretrain, *flags)
     call(pretrain, *flags, "--contrast", 2, "--out", out / "pairs")
     whole, pairs = (read_log(run / "pretrain", "steps.jsonl")[0] for run in (out, out / "pairs"))

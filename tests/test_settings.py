@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import call, finetune_flags, quick_flags, refusal, saved
+from helpers import call, finetune_flags, pretrain_flags, refusal, saved
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -71,7 +71,7 @@ def test_times_that_were_ignored_stay_so_in_the_same_data_and_count_in_other(inp
         synthetic.write_clip(folder / "a.mp4", 20, 32, 32, "mp4", 0)
         rows = [f"a.mp4,0,0.2,rain,{split}" for split in ("train", "train", "dev", "test")]
         (folder / "all.csv").write_text("\n".join(["video,start,end,words,split", *rows]))
-    flags = [*quick_flags(inputs, out), "--data", out / "same/all.csv", "--batch-size", 2]
+    flags = [*pretrain_flags(inputs, out), "--data", out / "same/all.csv", "--batch-size", 2]
     flags += ["--columns", "text=words,start=,end=", "--from-scratch", "--no-descriptions"]
     call(finetune, *flags, "--max-new-tokens", 2)
 
@@ -94,7 +94,7 @@ def test_a_language_that_was_typed_beats_that_of_a_named_data_set(trained, tmp_p
 
 def test_a_checkpoint_has_the_frame_rate_that_its_run_used(inputs, out):
     """Stage 1's --fps gives way to that of a named data set, and must not come back later."""
-    call(pretrain, *quick_flags(inputs, out), "--no-descriptions", "--fps", 30)
+    call(pretrain, *pretrain_flags(inputs, out), "--no-descriptions", "--fps", 30)
     for split, count in {"train": 4, "dev": 1}.items():
         rows = [f"{split}{n}|rain" for n in range(count)]
         table = out / f"phoenix/PHOENIX-2014-T.{split}.corpus.csv"
@@ -111,7 +111,7 @@ def test_a_setting_that_this_code_does_not_know_is_refused(inputs, trained, out)
         original = saved(trained, stage)
         header = replace(original.header, settings=original.header.settings | {"stride": 2})
         checkpoint.write(out / stage / "best.safetensors", original.tensors, header)
-    warm = [*quick_flags(inputs, out / "new"), "--init-from", out / "finetune/best.safetensors"]
+    warm = [*pretrain_flags(inputs, out / "new"), "--init-from", out / "finetune/best.safetensors"]
     for script, flags in [
         (finetune, finetune_flags(out)),
         (evaluate, ["--out", out]),
@@ -126,7 +126,7 @@ def test_a_run_does_not_resume_without_a_flag_that_steered_it(inputs, trained, o
     settings, run_flags = original.header.settings | {"mu": 1}, [*original.header.run_flags, "mu"]
     header = replace(original.header, settings=settings, run_flags=run_flags)
     checkpoint.write(out / "pretrain/last.safetensors", original.tensors, header)
-    assert "has the setting mu" in refusal(pretrain, *quick_flags(inputs, out), "--epochs", 2)
+    assert "has the setting mu" in refusal(pretrain, *pretrain_flags(inputs, out), "--epochs", 2)
 
 
 @pytest.mark.parametrize(

@@ -276,7 +276,8 @@ def test_compiling_keeps_the_names_and_stops_recompiling(inputs, trained, out, m
         call(finetune, *flags, "--epochs", 4, "--compile")  # 16 steps, with 16 pairs of lengths
     finally:
         torch.compiler.reset()
-    assert after[0] >= 3 and after[7] == len(graphs) <= after[0] + 6, after
+    most = 11 if torch.__version__ < "2.12" else 9  # the oldest release makes more graphs
+    assert after[0] >= 3 and after[7] == len(graphs) <= most, after
     assert saved(out, "finetune").tensors.keys() == saved(trained, "finetune").tensors.keys()
     monkeypatch.undo()
     call(finetune, *flags, "--epochs", 4, "--out", out / "plain")

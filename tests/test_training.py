@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import call, differing, finetune_flags, quick_flags, refusal, saved
+from helpers import call, differing, finetune_flags, pretrain_flags, refusal, saved
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -76,7 +76,7 @@ def changed(watched):
 
 
 def test_stage_1_updates_what_f1_says(inputs, out, watched, capsys):
-    call(pretrain, *quick_flags(inputs, out), "--tensorboard")
+    call(pretrain, *pretrain_flags(inputs, out), "--tensorboard")
     assert watched["loss_dm"] == {"psi_vis", "psi_dm"}  # F.1 line 9
     assert watched["loss_align"] == {
         "psi_vis",
@@ -151,7 +151,7 @@ def test_the_defaults_are_the_papers():
 def test_ablations_of_stage_1_run_through_to_a_score(
     inputs, out, watched, capsys, flags, setting, reached
 ):
-    call(pretrain, *quick_flags(inputs, out), *flags.split())
+    call(pretrain, *pretrain_flags(inputs, out), *flags.split())
     assert watched["loss"] == reached
     assert setting in saved(out, "pretrain").header.settings.items()
     call(finetune, *finetune_flags(out))
@@ -162,7 +162,7 @@ def test_ablations_of_stage_1_run_through_to_a_score(
 
 
 def test_the_kl_loss_and_lambda_reach_eq6(inputs, trained, out):
-    call(pretrain, *quick_flags(inputs, out), "--dm-loss", "kl", "--lam", 0.7)
+    call(pretrain, *pretrain_flags(inputs, out), "--dm-loss", "kl", "--lam", 0.7)
     [kl], (l2, _) = read_log(out / "pretrain"), read_log(trained / "pretrain")
     assert kl["loss"] == pytest.approx(kl["loss_align"] + 0.7 * kl["loss_dm"] / 24, 1e-5)
     assert kl["loss_dm"] != pytest.approx(l2["loss_dm"], 0.1)
@@ -170,11 +170,11 @@ def test_the_kl_loss_and_lambda_reach_eq6(inputs, trained, out):
 
 
 def test_without_descriptions_no_describe_stage_is_needed(inputs, tmp_path):
-    assert "describe.py" in refusal(pretrain, *quick_flags(inputs, tmp_path))
-    call(pretrain, *quick_flags(inputs, tmp_path), "--no-descriptions")
+    assert "describe.py" in refusal(pretrain, *pretrain_flags(inputs, tmp_path))
+    call(pretrain, *pretrain_flags(inputs, tmp_path), "--no-descriptions")
     call(
         finetune,
-        *quick_flags(inputs, tmp_path),
+        *pretrain_flags(inputs, tmp_path),
         "--no-descriptions",
         "--from-scratch",
         "--max-new-tokens",
@@ -210,8 +210,8 @@ def test_mixed_precision_gives_nearly_the_same_loss(inputs, out, precision):
         "--batch-size",
         8,
     ]  # one step, and no ResNet: half floats crawl on many CPUs
-    call(pretrain, *quick_flags(inputs, out), *flags, "--precision", precision)
-    call(pretrain, *quick_flags(inputs, out / "full"), *flags, "--descriptions-from", out)
+    call(pretrain, *pretrain_flags(inputs, out), *flags, "--precision", precision)
+    call(pretrain, *pretrain_flags(inputs, out / "full"), *flags, "--descriptions-from", out)
     half, full = (read_log(folder / "pretrain")[0]["loss"] for folder in (out, out / "full"))
     assert half != full and half == pytest.approx(full, 0.03)
     assert bool(saved(out, "pretrain", "last").header.parts["scaler"]) == (precision == "fp16")
@@ -222,7 +222,7 @@ def test_the_best_epoch_is_chosen_on_dev(inputs, out, monkeypatch):
     monkeypatch.setattr(
         pretrain, "validate", lambda *_: DevScores({"dev_loss": next(losses)}, None)
     )
-    call(pretrain, *quick_flags(inputs, out), "--epochs", 3, "--no-mapper", "--no-video")
+    call(pretrain, *pretrain_flags(inputs, out), "--epochs", 3, "--no-mapper", "--no-video")
     assert saved(out, "pretrain").header.epoch == 2
     bleus = iter([5.0, 9.0, 1.0])
     monkeypatch.setattr(finetune, "score", lambda *_: {"bleu4": next(bleus), "rouge_l": 0.0})
@@ -239,7 +239,7 @@ def test_long_clips_are_thinned_and_counted(inputs, tmp_path, capsys):
     synthetic.write_descriptions(tmp_path / "data", tmp_path / "descriptions", 4)
     call(
         pretrain,
-        *quick_flags(inputs, tmp_path),
+        *pretrain_flags(inputs, tmp_path),
         "--data",
         tmp_path / "data",
         "--batch-size",
@@ -272,7 +272,7 @@ def test_long_clips_are_thinned_and_counted(inputs, tmp_path, capsys):
 )
 def test_bad_settings_get_one_sentence(inputs, out, monkeypatch, flags, cause):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    assert cause in refusal(pretrain, *quick_flags(inputs, out), *flags.split())
+    assert cause in refusal(pretrain, *pretrain_flags(inputs, out), *flags.split())
 
 
 def test_a_tokenizer_that_does_not_know_the_text_stops_training(inputs, out):
@@ -280,30 +280,32 @@ def test_a_tokenizer_that_does_not_know_the_text_stops_training(inputs, out):
     (data / "train.csv").write_text(
         (data / "train.csv").read_text().replace(" the", " ฝน").replace("snow", "ฝน"), "utf-8"
     )
-    message = refusal(pretrain, *quick_flags(inputs, out), "--data", data)
+    message = refusal(pretrain, *pretrain_flags(inputs, out), "--data", data)
     assert re.search(r"\('in ฝน rain' becomes 'in rain'\), which caps BLEU-4 at \d", message)
 
 
 def test_a_batch_that_the_ranks_cannot_divide(inputs, out, monkeypatch):
     monkeypatch.setattr(ranks, "SIZE", 3)
     monkeypatch.setattr(ranks, "start", ranks.device)
-    assert "3 ranks cannot divide" in refusal(pretrain, *quick_flags(inputs, out))
+    assert "3 ranks cannot divide" in refusal(pretrain, *pretrain_flags(inputs, out))
 
 
 def test_running_out_of_memory_names_the_flag(inputs, out, monkeypatch):
     monkeypatch.setattr(
         pretrain.MMLP, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)
     )
-    assert "--chunk-frames" in refusal(pretrain, *quick_flags(inputs, out))
+    assert "--chunk-frames" in refusal(pretrain, *pretrain_flags(inputs, out))
 
 
 def test_descriptions_must_fit_the_clips(inputs, out):
     data = shutil.copytree(inputs / "data", out / "data")
     Image.new("RGB", (36, 40)).save(data / "train3/images0001.png")  # as many frames, other pixels
-    assert "train3 has changed" in refusal(pretrain, *quick_flags(inputs, out), "--data", data)
+    assert "train3 has changed" in refusal(pretrain, *pretrain_flags(inputs, out), "--data", data)
     (data / "train3").rename(data / "new")
     (data / "train.csv").write_text((data / "train.csv").read_text().replace("train3", "new"))
-    assert "no descriptions for new" in refusal(pretrain, *quick_flags(inputs, out), "--data", data)
+    assert "no descriptions for new" in refusal(
+        pretrain, *pretrain_flags(inputs, out), "--data", data
+    )
 
 
 def test_missing_damaged_and_wrong_stage_checkpoints(inputs, trained, tmp_path):
