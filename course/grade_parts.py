@@ -126,7 +126,11 @@ def a_temporal_block(rng: Generator) -> Numbers:
 
 def own_steps(x: Tensor, lengths: list[int]) -> Tensor:
     """(B, T', C') -> the clips end to end. What stands in the padding does not matter."""
-    return torch.cat([clip[: math.ceil(T / 4) + 1] for clip, T in zip(x, lengths, strict=True)])
+    clips = []
+    for clip, T in zip(x, lengths, strict=True):
+        steps = math.ceil(T / 4) + 1
+        clips.append(clip[:steps])
+    return torch.cat(clips)
 
 
 @part(1, 7, "model.py::ModalityAdapter.forward", builds_on=[the_mlp, a_temporal_block])
@@ -171,7 +175,8 @@ def small_network(rng: Generator, **ablation: Any) -> Any:
 @part(2, 8, "model.py::MMSLT.encode", builds_on=[the_mlp, a_temporal_block, the_adapter])
 def the_mapper_in_the_network(rng: Generator) -> Numbers:
     lengths = [20, 1, 8, int(rng.integers(2, 17))]
-    frames = torch.tensor(rng.integers(256, size=(sum(lengths), 3, 2, 2)), dtype=torch.uint8)
+    pixels = rng.integers(256, size=(sum(lengths), 3, 2, 2))
+    frames = torch.tensor(pixels, dtype=torch.uint8)
     D = normal(rng, sum(lengths), 2).detach()
 
     cases: dict[str, dict[str, bool]] = {

@@ -76,7 +76,10 @@ def load_lm(name: str, bf16: bool = False) -> PreTrainedModel:
 def fingerprint(lm: PreTrainedModel, dtype: torch.dtype) -> int:
     """A checksum of a few values from each matrix."""
     matrices = [weight.detach() for weight in lm.parameters() if weight.dim() == 2]
-    samples = {matrix[-1, :16].to(dtype).float().numpy().tobytes() for matrix in matrices}
+    samples = set()
+    for matrix in matrices:
+        values = matrix[-1, :16].to(dtype)
+        samples.add(values.float().numpy().tobytes())  # numpy has no bfloat16
     return zlib.crc32(b"".join(sorted(samples)))
 
 

@@ -39,7 +39,9 @@ class Seen:
 
         stamps = {}
         for split in self.stamps.keys() | other.stamps.keys():
-            stamps[split] = sorted({*self.stamps.get(split, []), *other.stamps.get(split, [])})
+            ours = set(self.stamps.get(split, []))
+            theirs = set(other.stamps.get(split, []))
+            stamps[split] = sorted(ours | theirs)
         return Seen(footage, stamps)
 
     def plus(self, split: str, clips: Sequence[Clip]) -> "Seen":

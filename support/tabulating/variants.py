@@ -31,7 +31,8 @@ type Variant = dict[Key, Setting]  # all that decides a result, except the seeds
 
 def group(results: list[Saved], ignore: str) -> dict[str, list[Saved]]:
     """The results of each row, under its label, in the order in which they were named."""
-    ignored = {word.strip().lstrip("-").replace("-", "_").lower() for word in ignore.split(",")}
+    words = [word.strip().lower() for word in ignore.split(",")]
+    ignored = {word.lstrip("-").replace("-", "_") for word in words}  # --lm-bf16 becomes lm_bf16
     every_variant = [variant_of(result) for result in results]
     unknown = ignored - {key.name for variant in every_variant for key in variant} - {""}
     if unknown:
