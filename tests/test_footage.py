@@ -202,6 +202,30 @@ def test_damage_inside_a_video_is_found(tmp_path, codec):
         check.decode(*open_clips([tmp_path / "a.mp4"]))
 
 
+@pytest.mark.parametrize(
+    "numbering, has_gap",
+    [
+        (range(1, 31), False),
+        (range(0, 150, 5), False),
+        ([round(t * 1000 / 30) for t in range(30)], False),  # milliseconds
+        ([t * 3 // 2 for t in range(30)], False),  # two of every three frames
+        ([*range(10), *range(15, 35)], True),
+        ([*range(28), 500, 501], True),
+    ],
+)
+def test_a_folder_with_a_gap_in_its_numbers_is_read_whole_and_never_cut(
+    tmp_path, numbering, has_gap
+):
+    for t, number in enumerate(numbering):
+        Image.fromarray(numbered(t)).save(tmp_path / f"take2_{number}.png")
+    assert numbers(*open_clips([tmp_path], fps=10)) == list(range(30))
+    if has_gap:
+        with pytest.raises(UserError, match=r"missing after .*take2_(9|27)\.png"):
+            open_clips([tmp_path], span=(2, 2.5), fps=10)
+    else:
+        assert numbers(*open_clips([tmp_path], span=(2, 2.5), fps=10)) == list(range(20, 25))
+
+
 def test_a_video_without_true_timestamps_is_read_whole_and_never_cut(tmp_path):
     with av.open(
         record(tmp_path / "a.avi", range(60), g="20", bf="3")

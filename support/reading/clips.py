@@ -142,7 +142,14 @@ def folder_paths(entry: Entry, cache: FileCache) -> list[str]:
         return [f"{folder}/{name}" for name in sorted(images.frame_names(folder))]
     if not entry.fps:
         raise UserError(f"{folder} is a folder of frames, so its start and end need --fps.")
-    return cache.once(("frames", folder), lambda: images.frame_files(folder))
+
+    def in_order() -> list[str]:
+        paths = images.frame_files(folder)
+        if paths:
+            images.check_evenly_numbered(paths)
+        return paths
+
+    return cache.once(("frames", folder), in_order)
 
 
 def video_times(entry: Entry, cache: FileCache) -> np.ndarray:

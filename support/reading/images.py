@@ -63,6 +63,21 @@ def frame_files(folder: Path) -> list[str]:
     return [os.path.join(folder, name) for name in names]
 
 
+def check_evenly_numbered(paths: list[str]) -> None:
+    """A frame's time is its place in the folder. That is wrong after frames that are missing."""
+    numbers = np.array([INTEGER.findall(os.path.basename(path)) for path in paths], dtype=float)
+    changing = numbers[:, numbers[0] != numbers[-1]]
+    if changing.shape[1] != 1:  # a single frame, or names such as minute_second_frame
+        return
+
+    counter = changing[:, 0]
+    even, step = np.linspace(counter[0], counter[-1], len(counter), retstep=True)
+    if np.abs(counter - even).max() > step:
+        last_before_gap = paths[np.diff(counter).argmax()]
+        cause = f"frames are missing after {last_before_gap}, so the times of the rest are unknown"
+        raise UserError(f"{cause}; restore them, or give each clip a folder of its own.")
+
+
 def read_image(path: str) -> np.ndarray:
     """uint8 (height, width, 3)"""
     try:
