@@ -51,14 +51,14 @@ def parts_equal_to(model, tensors):
     [
         ("", "", ""),
         ("--image-size 48", "", ""),
-        ("--backbone resnet34", "psi_vis psi_dm psi_ma", ""),
-        ("--backbone timm/resnet18", "psi_vis psi_dm psi_ma", ""),
+        ("--backbone resnet34", "psi_vis psi_dm psi_ma", "psi_vis psi_dm psi_ma"),
+        ("--backbone timm/resnet18", "psi_vis psi_dm psi_ma", "psi_vis psi_dm psi_ma"),
         ("--lora encoder", "", "psi_dec"),
         ("--lora none", "", "psi_enc psi_dec"),
-        ("--temporal separate", "psi_ma", ""),
-        ("--no-mapper", "psi_ma", "psi_dm"),
-        ("--no-descriptions", "psi_ma", "psi_dm"),
-        ("--no-mapper --no-video", "psi_ma", "psi_dm psi_vis"),
+        ("--temporal separate", "psi_ma", "psi_ma"),
+        ("--no-mapper", "psi_ma", "psi_dm psi_ma"),
+        ("--no-descriptions", "psi_ma", "psi_dm psi_ma"),
+        ("--no-mapper --no-video", "psi_ma", "psi_dm psi_ma psi_vis"),
     ],
 )
 def test_the_line_says_what_was_done(inputs, trained, out, start, flags, new, unused):
@@ -107,7 +107,8 @@ def test_the_authors_frozen_layers_go_over_no_other_model(inputs, network, out, 
     flags = [*pretrain_flags(inputs, out), "--init-from", out / "best_checkpoint.pth", "--lm", lm]
     model, [took, new, unused] = start(finetune, *flags)
     assert new == ({"log_tau"} if is_their_lm else {"log_tau", "psi_enc", "psi_dec"})
-    assert took == parts_equal_to(model, theirs.state_dict()) - {"log_tau"} and not unused
+    assert took == parts_equal_to(model, theirs.state_dict()) - {"log_tau"}
+    assert unused == new - {"log_tau"}
     own = weights.hub_tensors(network(lm=str(lm))[0])
     assert all(torch.equal(x, own[name]) for name, x in weights.hub_tensors(model).items())
 

@@ -55,7 +55,7 @@ class Parent:
         tensors = {name: stored[name] for name in stored if part_of(name) not in differing}
         self.changed = weights.copy_into(model, tensors)
         self.taken = offered - differing
-        unused = (offered & differing) - new
+        unused = offered & differing
         say(f"Took {listed(self.taken)} from {path}. New: {listed(new)}. Unused: {listed(unused)}.")
 
 
