@@ -144,13 +144,13 @@ def test_every_tensor_of_their_checkpoint_is_accounted_for(inputs, network, tmp_
 
 
 def test_their_descriptions_train_stage_1(inputs, tmp_path):
-    def write(missing=0):
+    def write(missing=0, value=2.0):
         for split in ("train", "dev"):
             clips = defaultdict(dict)
             for n, T in enumerate(LENGTHS[split]):
                 clips[f"{split}/{split}{n}"] = {
                     "texts": ["a hand"] * T,
-                    "bert_feat": torch.full((T - missing, 768), 2.0),
+                    "bert_feat": torch.full((T - missing, 768), value),
                 }
             torch.save(clips, tmp_path / f"phoenix_SLdescriptions.{split}")
         read_file.cache_clear()
@@ -163,6 +163,13 @@ def test_their_descriptions_train_stage_1(inputs, tmp_path):
     assert saved(tmp_path, "pretrain", "last").header.progress.history[0][
         "loss_dm"
     ] == pytest.approx(768 * 2.0**2, 0.05)
+
+    # Other files are another experiment, though they have the same names.
+    write(value=3.0)
+    assert "checksum of the authors' descriptions" in refusal(pretrain, *flags, "--batch-size", 8)
+    call(pretrain, *flags, "--batch-size", 8, "--out", tmp_path / "other")
+    one, other = (saved(out, "pretrain").records[-1] for out in (tmp_path, tmp_path / "other"))
+    assert one.described != other.described
 
 
 @pytest.mark.parametrize("with_features", [False, True])

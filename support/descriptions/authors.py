@@ -14,6 +14,7 @@ from support.reading.clips import Clip
 from support.splits import without_split
 
 FILES = "[!.]*_SLdescriptions.*"
+MLLM = "the authors' files"  # in the place of a model's name, which the files do not give
 Field = Literal["texts", "bert_feat"]  # a list of T texts, and a tensor of shape (T, 768)
 
 
@@ -43,7 +44,7 @@ class AuthorsDescriptions:
         self.path = folder
         self.files = sorted(folder.glob(FILES))
         self.splits = [file.suffix.removeprefix(".") for file in self.files]
-        self.settings: dict[str, Any] = NOT_FITTED | {"mllm": "the authors' files"}
+        self.settings: dict[str, Any] = NOT_FITTED | {"mllm": MLLM}
 
     def check(self, clips: Sequence[Clip]) -> None:
         for clip in clips:

@@ -1,5 +1,6 @@
 """Where descriptions come from: a store of ours, the authors' files, or extracted features."""
 
+import zlib
 from pathlib import Path
 
 from support.descriptions import authors
@@ -7,10 +8,12 @@ from support.descriptions.authors import AuthorsDescriptions
 from support.descriptions.extracted import ExtractedDescriptions
 from support.descriptions.store import Store
 from support.errors import UserError
+from support.reading.clips import Clip
 from support.reading.corpus import Corpus
 
 Descriptions = Store | AuthorsDescriptions | ExtractedDescriptions
 AUTHORS_ENCODER = "bert-base-cased, cls"
+CLIPS_SAMPLED = 64  # for a checksum
 
 
 def find_descriptions(place: Path) -> Descriptions:
@@ -38,6 +41,15 @@ def encoder_of(descriptions: Descriptions) -> str:
         return descriptions.encoder
     name = descriptions.settings["encoder"].removeprefix("google-bert/")  # the hub takes both
     return f"{name}, {descriptions.settings['pooling']}"
+
+
+def authors_checksum(descriptions: Descriptions | None, clips: list[Clip]) -> int | None:
+    """Files in the authors' layout do not say how they were made, so their values must tell."""
+    if descriptions is None or descriptions.settings["mllm"] != authors.MLLM:
+        return None
+    interval = len(clips) // CLIPS_SAMPLED + 1
+    features = [descriptions.features(clip).tobytes() for clip in clips[::interval]]
+    return zlib.crc32(b"".join(features))
 
 
 def check_encoder(descriptions: Descriptions, trained_with: str | None) -> None:

@@ -8,6 +8,7 @@ from dataclasses import asdict, fields, replace
 import torch
 
 from model import Config
+from support.descriptions.sources import authors_checksum
 from support.descriptions.store import NOT_FITTED
 from support.descriptions.task import PROMPTS
 from support.errors import UserError
@@ -58,11 +59,13 @@ class Lineage:
         # All that must be the same for the run to resume.
         clips = data.train + data.dev
         listing = [(clip.name, clip.text, clip.frames) for clip in clips]
+        descriptions_checksum = authors_checksum(data.descriptions, data.train)
         self.identity = {
             **{name: value for name, value in self.settings.items() if name not in MAY_CHANGE},
             "the data's checksum": json_checksum(listing),
             "the checksum of the clips' pixels": json_checksum([clip.stamp for clip in clips]),
             DESCRIBED: data.descriptions.settings if data.descriptions else None,
+            "the checksum of the authors' descriptions": descriptions_checksum,
             PARENT: parent.checksum if parent else None,
         }
 
@@ -84,7 +87,7 @@ class Lineage:
         self.seen = self.seen.plus("train", data.train).plus("dev", data.dev)
 
         self.records = parent.checkpoint.records if parent else []
-        self.records.append(record_of(args, data, lm_checksum))
+        self.records.append(record_of(args, data, lm_checksum, descriptions_checksum))
         self.round_trip = data.round_trip
         self.encoder = data.encoder
 
@@ -138,7 +141,9 @@ class Lineage:
         return UserError(f"{cause}; {advice}.")
 
 
-def record_of(args: RunOptions, data: TrainingData, lm_checksum: int) -> Record:
+def record_of(
+    args: RunOptions, data: TrainingData, lm_checksum: int, descriptions_checksum: int | None
+) -> Record:
     defaults = asdict(type(args)())
     network_flags = {field.name for field in fields(Config)}
     network = {}
@@ -161,6 +166,8 @@ def record_of(args: RunOptions, data: TrainingData, lm_checksum: int) -> Record:
         for number, prompt in PROMPTS.items():
             if described.get("prompt") == prompt:
                 described["prompt"] = number
+        if descriptions_checksum is not None:
+            described["mllm"] += f" ({descriptions_checksum:08x})"
 
     clips = data.train + data.dev
     return Record(
