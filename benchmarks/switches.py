@@ -49,6 +49,8 @@ TRICKS = {
     "allocator": Trick("finetune", {"support.speed.allocator.GLIBC": None}),
     "channels_last": Trick("finetune", {"support.speed.chunks.LAYOUT": torch.contiguous_format}),
     "keeping_convolutions": Trick("pretrain", {"support.speed.planning.Planner": AllOrNothing}),
+    "winograd": Trick("finetune", {"support.speed.winograd.IS_FASTER": False}),
+    "padding": Trick("pretrain_features", {"support.speed.planning.skip_padding": nothing}),
     "kornia": Trick("load", {"support.reading.images.plain_png_size": nothing}),
     "onednn": Trick("translate", {"support.speed.linear.USE_ONEDNN": False}),
     "merging_lora": Trick("translate", {"support.speed.inference.merge_lora": nothing}),

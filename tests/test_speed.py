@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from test_model import frames
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import finetune
 import pretrain
@@ -18,9 +19,10 @@ from support import ranks
 from support.errors import UserError
 from support.runs.preflight import Longest
 from support.runs.state import State
-from support.speed import allocator, batching, memory
+from support.speed import allocator, batching, memory, winograd
 from support.speed.chunks import InChunks
 from support.speed.memory import Activations
+from support.speed.padding import skip_padding
 from support.speed.planning import Planner, fit_to_device
 
 
@@ -79,6 +81,7 @@ def test_a_layer_that_is_replaced_after_fitting_is_the_one_that_runs():
 
 def test_every_chunk_gives_syncbatchnorm_its_running_statistics(monkeypatch):
     """Without them its CUDA kernel takes the input's type, and fails on the float32 counts."""
+    monkeypatch.setattr(winograd, "IS_FASTER", False)  # its mode would call the spy twice
     encoder = chunked(VisualEncoder(Config(imagenet=False)), ["none", "convolutions", "all"])
     torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
     calls, batch_norm = [], torch.nn.functional.batch_norm
@@ -168,6 +171,39 @@ def test_nothing_is_computed_twice_where_the_papers_batch_fits(
     fit_to_device(model, pretrain.Options(), Longest(475, 20))
     plan = model.psi_vis.backbone.plan(16 * 116)
     assert set(plan) == kinds and len(plan) == 29
+
+
+@pytest.mark.parametrize("lengths", [[40, 3, 9], [1], [8, 8]])
+def test_skipping_the_padding_gives_the_same_step_with_less_arithmetic(network, lengths):
+    V = torch.randn(sum(lengths), 8)
+
+    def step(prepare):
+        model, _ = network(feature_width=8)
+        model.psi_enc.requires_grad_()  # as a fork may
+        prepare(model)
+        with FlopCounterMode(display=False) as counter:
+            out = model.train()(V, lengths)
+        M = out.M[out.mask]
+        (M * torch.randn_like(M)).sum().backward()
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        return M, gradients, counter.get_total_flops()
+
+    M, gradients, work = step(skip_padding)
+    plain_M, plain_gradients, plain_work = step(lambda model: None)
+    torch.testing.assert_close(M, plain_M)
+    torch.testing.assert_close(gradients, plain_gradients, rtol=1e-3, atol=1e-3)
+    assert (work < plain_work) == (len(set(lengths)) > 1)
+
+
+def test_steps_that_a_forks_own_mask_hides_are_still_computed(network):
+    def hidden_steps(prepare):
+        model, _ = network(feature_width=8)
+        prepare(model)
+        SE, mask = model.psi_ma(torch.randn(40, 8 + 24), [40])
+        own_mask = mask & (torch.arange(11) < 5)
+        return model.psi_enc(inputs_embeds=SE, attention_mask=own_mask).last_hidden_state[0, 5:]
+
+    assert torch.equal(hidden_steps(skip_padding), hidden_steps(lambda model: None))
 
 
 def test_the_heap_is_looked_at_around_every_chunk(monkeypatch):

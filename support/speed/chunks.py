@@ -3,17 +3,19 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from support.speed import allocator
+from support.speed import allocator, winograd
 
 # Which of its activations a chunk keeps. The backward pass computes the others again.
 Keeps = Literal["all", "convolutions", "none"]
-EVAL_CHUNK = {"cuda": 128, "cpu": 8}  # frames. A CPU is fastest on what fits its cache.
+# In frames. A CPU is fastest on what fits its cache, but Winograd's method needs many tiles.
+EVAL_CHUNK = {"cuda": 128, "cpu": 32 if winograd.IS_FASTER else 8}
 LAYOUT = torch.channels_last  # convolutions are fastest with a pixel's channels side by side
 
 
@@ -27,11 +29,12 @@ class InChunks(nn.Module):
         super().__init__()
         self.network = nn.utils.convert_conv2d_weight_memory_format(network, LAYOUT)
 
-        # planning.py sets these four. plan(N) says what each chunk of a step of N frames keeps.
+        # planning.py sets these five. plan(N) says what each chunk of a step of N frames keeps.
         self.plan: Callable[[int], list[Keeps]] = lambda N: ["all"]
         self.max_eval_frames = math.inf
         self.max_heap_bytes = math.inf
         self.language_bytes = 0.0  # that the language model takes after the last chunk
+        self.is_compiled = False
 
         self.register_state_dict_post_hook(hide_wrapper)
         self.register_load_state_dict_pre_hook(show_wrapper)
@@ -91,11 +94,13 @@ class InChunks(nn.Module):
 
     def run(self, pixels: Tensor, update_statistics: bool = True) -> Tensor:
         pixels = pixels.contiguous(memory_format=LAYOUT)
-        if update_statistics:
-            return self.network(pixels)
-        # BatchNorm is given copies to update. With none at all, SyncBatchNorm fails under autocast.
-        copies = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
-        return torch.func.functional_call(self.network, copies, pixels)
+        use_winograd = winograd.IS_FASTER and pixels.is_cpu and not self.is_compiled
+        with winograd.WhereFaster() if use_winograd else nullcontext():
+            if update_statistics:
+                return self.network(pixels)
+            # BatchNorm is given copies to update. With none, SyncBatchNorm fails under autocast.
+            copies = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
+            return torch.func.functional_call(self.network, copies, pixels)
 
     def limit_heap(self, gradient: Tensor | None = None, room: float = 0) -> None:
         if self.max_heap_bytes < math.inf:
@@ -104,6 +109,8 @@ class InChunks(nn.Module):
 
 def is_costly_convolution(context: object, operator: object, *args: Any, **options: Any) -> bool:
     """Whether a chunk that keeps its "convolutions" keeps the output of this operator."""
+    if operator is torch.ops.mmslt.convolution.default:  # winograd.py's
+        return True
     if operator is not torch.ops.aten.convolution.default:
         return False
     image, _, bias = args[:3]

@@ -81,6 +81,6 @@ def saved_by_autograd(work: Callable[[Tensor], object], items: Tensor) -> Activa
         work(items.clone().requires_grad_())
 
     total = sum(tensor.nbytes for tensor in saved.values())
-    convolutions = [x.nbytes for x in saved.values() if "Convolution" in str(x.grad_fn)]
+    convolutions = [x.nbytes for x in saved.values() if "convolution" in str(x.grad_fn).lower()]
     saved.clear()  # the tensors' graph refers to this dict, so neither would ever be freed
     return Activations(total, sum(convolutions[1:]))

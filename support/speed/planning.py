@@ -14,6 +14,7 @@ from support.runs.preflight import Longest
 from support.speed import memory
 from support.speed.chunks import InChunks, Keeps
 from support.speed.memory import Activations
+from support.speed.padding import skip_padding
 
 USABLE = 0.7  # the share of the memory that a run plans for
 BEST_CHUNK = {"cuda": 256, "cpu": 64}  # frames of 224 px, where a batch is not taken whole
@@ -65,7 +66,7 @@ class Planner:
 def fit_to_device(
     model: MMSLT, args: RunOptions, longest: Longest, also_on_device: nn.Module | None = None
 ) -> None:
-    """Put the backbone in an InChunks, and apply --compile."""
+    """Put the backbone in an InChunks, and apply --compile. On a CPU, ψ_enc skips the padding."""
     to_compile = [model.psi_enc, model.psi_dec]
     if model.psi_vis is not None and model.config.feature_width is None:
         backbone = model.psi_vis.backbone
@@ -75,6 +76,8 @@ def fit_to_device(
     if args.compile:
         for part in to_compile:
             part.compile(dynamic=True)  # in place, so that the weights keep their names
+    elif ranks.device().type == "cpu" and model.lm.config.is_encoder_decoder:
+        skip_padding(model)  # a GPU would have to stop, to say which steps are real
 
 
 def in_chunks(
@@ -86,6 +89,7 @@ def in_chunks(
 ) -> InChunks:
     device = ranks.device()
     chunked = InChunks(backbone)
+    chunked.is_compiled = args.compile
     S = args.image_size
 
     # Measure what a frame and a token leave for the backward pass.
