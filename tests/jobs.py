@@ -6,6 +6,7 @@ torchrun would give it.
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
 import runpy
@@ -26,9 +27,8 @@ MODELS = (
     "mbart.modeling_mbart",
     "llava_onevision.modeling_llava_onevision",
 )
-FORKS.set_forkserver_preload(
-    ["torchvision", "peft", "tyro", *(f"transformers.models.{name}" for name in MODELS)]
-)
+LIBRARIES = ("torchvision", "peft", "tyro", "av", "sacrebleu")
+FORKS.set_forkserver_preload([*LIBRARIES, *(f"transformers.models.{name}" for name in MODELS)])
 
 
 def free_port():
@@ -39,6 +39,9 @@ def free_port():
 
 def run_script(words, environment, folder):
     import torch
+
+    gc.freeze()  # both as in conftest.py
+    os.fsync = lambda descriptor: None
 
     os.environ.clear()
     os.environ.update(environment)

@@ -3,8 +3,6 @@
 import argparse
 import json
 import os
-import subprocess
-import sys
 from collections import defaultdict
 
 import pytest
@@ -38,11 +36,7 @@ from support.runs.network import load_network
 @needs_shared
 @torch.no_grad()
 def test_our_network_is_theirs(tmp_path):
-    subprocess.run(
-        [sys.executable, SHARED / "parity/make_inputs.py", tmp_path],
-        check=True,
-        capture_output=True,
-    )
+    launch(SHARED / "parity/make_inputs.py", tmp_path)
     expected = json.loads((SHARED / "parity/expected.json").read_text("utf-8"))
     checkpoint = Checkpoint.read(tmp_path / "best_checkpoint.pth", "finetune")
     model, tokenizer = load_network(checkpoint, lm=str(tmp_path / "lm"), lang="de")

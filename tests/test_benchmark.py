@@ -11,11 +11,8 @@ from benchmarks.measure import Bench
 
 
 def test_the_command_prints_a_ratio():
-    found = json.loads(
-        launch(
-            "benchmarks/run.py", "--tiny", "--json", "--only", "load", "--rounds", 1, real=True
-        ).stdout
-    )["load"]
+    job = launch("benchmarks/run.py", "--tiny", "--json", "--only", "load", "--rounds", 1)
+    found = json.loads(job.stdout)["load"]
     assert found["ratio"] == pytest.approx(found["ours"] / found["baseline"])
 
 
@@ -49,12 +46,11 @@ def test_both_sides_of_every_row_do_the_same_work(tmp_path, monkeypatch):
     ours, theirs = (Bench(tmp_path, "describe", side).run()["tokens"] for side in (True, False))
     assert ours == theirs != []
 
+    tokens = {"describe": ours, "evaluate": Bench(tmp_path, "evaluate", True).run()["tokens"]}
     for name, trick in switches.TRICKS.items():  # each switch finds its name, and changes no token
         with switches.without(name):
-            if trick.row in ("evaluate", "describe"):
-                found = Bench(tmp_path, trick.row, True).run()["tokens"]
-        if trick.row in ("evaluate", "describe"):
-            assert found == Bench(tmp_path, trick.row, True).run()["tokens"]
+            if trick.row in tokens:
+                assert Bench(tmp_path, trick.row, True).run()["tokens"] == tokens[trick.row]
 
 
 def test_lengths_follow_the_seed_and_the_real_distribution():

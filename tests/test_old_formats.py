@@ -5,7 +5,6 @@ import json
 import shutil
 import sqlite3
 import subprocess
-import sys
 import tarfile
 from contextlib import closing
 
@@ -22,6 +21,7 @@ from helpers import (
     saved,
     texts_of,
 )
+from jobs import launch
 from PIL import Image
 
 import describe
@@ -87,9 +87,9 @@ def run_in_release(commit, folder, code, lists):
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
         source.extractall(folder / "source", filter="data")
     words = json.dumps([[str(word) for word in each] for each in lists])
-    line = [sys.executable, "-c", code, words]
-    done = subprocess.run(line, cwd=folder / "source", capture_output=True, text=True)
-    assert not done.returncode, done.stderr
+    check = "import model, os; assert os.path.dirname(model.__file__) == os.path.dirname(__file__)"
+    (folder / "source/script.py").write_text(f"{check}\n{code}")
+    launch(folder / "source/script.py", words)
 
 
 @pytest.fixture(scope="module", params=RELEASES)
