@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 import pickle
+import shutil
 from itertools import combinations
 
 import pytest
@@ -445,3 +446,65 @@ def test_a_split_that_cannot_be_taken_is_refused(tmp_path, capsys):
     assert "no column split" in refusal(evaluate, *flags, "--split", "test")
     found = scored(capsys, *flags, "--split", "test", "--columns", "split=subset", "--json")
     assert found["sentences"] == 1
+
+
+TRUE = ["Am Montag regnet es im Süden", "Später schneit es im Norden", "Das war es für heute"]
+
+
+@pytest.mark.parametrize("flag", ["--hyp", "--compare"])
+def test_a_table_with_two_columns_of_sentences_needs_one_named(tmp_path, capsys, flag):
+    rows = [(f"clip{i}", f"{text} .", text) for i, text in enumerate(TRUE)]
+    write_rows(tmp_path / "results.csv", ("video", "text", "ours"), *rows)
+    plain = written(tmp_path / "ref.txt", TRUE)
+    flags = ["--hyp", plain, "--ref", plain, flag, tmp_path / "results.csv"]
+    assert f"both text and ours; name the right column with {flag}-column" in refusal(
+        evaluate, *flags
+    )
+    assert scored(capsys, "--json", *flags, f"{flag}-column", "ours")["bleu4"] == pytest.approx(100)
+
+
+def test_references_may_have_glosses_beside_them_but_no_rival(tmp_path, capsys):
+    flags = ["--hyp", written(tmp_path / "hyp.txt", TRUE), "--ref", tmp_path / "ref.csv"]
+    rows = [(f"clip{i}", text, "MONTAG REGEN SUED") for i, text in enumerate(TRUE)]
+    write_rows(tmp_path / "ref.csv", ("video", "text", "gloss"), *rows)
+    assert scored(capsys, "--json", *flags)["bleu4"] == pytest.approx(100)
+    write_rows(tmp_path / "ref.csv", ("video", "text", "Ground Truth"), *rows)
+    assert "--ref-column" in refusal(evaluate, *flags)
+
+
+@pytest.mark.parametrize("column", ["id", "filename", ""])
+def test_shuffled_numbers_are_noticed_in_a_column_of_any_name(tmp_path, capsys, column):
+    flags = ["--hyp", tmp_path / "hyp.csv", "--hyp-column", "ours"]
+    flags += ["--ref", written(tmp_path / "ref.txt", TRUE)]
+    rows = [(f"{i}.mp4", text) for i, text in enumerate(TRUE)]
+    write_rows(tmp_path / "hyp.csv", (column, "ours"), *rows)
+    assert scored(capsys, "--json", *flags)["bleu4"] == pytest.approx(100)
+    write_rows(tmp_path / "hyp.csv", (column, "ours"), *reversed(rows))
+    assert "numbered out of order" in refusal(evaluate, *flags)
+
+
+@pytest.mark.parametrize(
+    "spoiled",
+    [
+        *(TRUE[0].encode().decode(name) for name in ("cp1252", "cp850", "mac_roman")),
+        TRUE[0].replace("ü", "\ufffd"),
+        TRUE[0].replace("ü", "\\u00fc"),
+        TRUE[0].replace("Montag", "Mon@@ tag"),
+        f"{TRUE[0]}<pad>",
+        str([TRUE[0]]),
+        "??????",
+    ],
+)
+def test_codes_on_one_side_are_refused_in_a_table_too(tmp_path, capsys, spoiled):
+    texts = [spoiled, *TRUE[1:]]
+    clean = written(tmp_path / "clean.txt", TRUE)
+    table = tmp_path / "spoiled.csv"
+    write_rows(table, ("video", "text"), *enumerate(texts))
+    for path in (table, written(tmp_path / "spoiled.txt", texts)):
+        assert f"{path} holds codes" in refusal(evaluate, "--hyp", path, "--ref", clean)
+        assert f"{path} holds codes" in refusal(evaluate, "--hyp", clean, "--ref", path)
+
+    other_table = shutil.copy(table, tmp_path / "other.csv")
+    assert scored(capsys, "--json", "--hyp", table, "--ref", other_table)["bleu4"] == pytest.approx(
+        100
+    )

@@ -178,6 +178,8 @@ def read_labels(path: Path) -> list[Row]:
             raise ValueError(f"it unpacks to over {MAX_TEXT_BYTES >> 20} MB")
 
         labels = PlainUnpickler(io.BytesIO(content)).load()
+        if not isinstance(labels, dict):
+            raise ValueError(f"it holds a {type(labels).__name__}, and not a dict of clips")
         rows = []
         for number, (key, label) in enumerate(labels.items(), start=1):
             rows.append(label_row(f"{path.name} entry {number}", key, label))

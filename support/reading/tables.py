@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from support.errors import UserError
@@ -163,14 +163,8 @@ def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader)
     if are_read or are_turned_off:
         return
 
-    read = {i for role, i in header.positions.items() if role not in times}
-    rows = []
-    for _, cells in split_rows(path, lines, header):
-        if any(cells):
-            left_out = header.width - len(cells)
-            rows.append(cells + [""] * left_out)
-    unread = {i: [cells[i] for cells in rows] for i in range(header.width) if i not in read}
-
+    without_times = {role: name for role, name in header.columns.items() if role not in times}
+    unread = unread_columns(path, lines, replace(header, columns=without_times))
     for i, cells in unread.items():
         name = header.names[i]
         is_named_so = TIME_WORD.search(name) and any(re.match(r"\.?\d", cell) for cell in cells)
@@ -179,6 +173,17 @@ def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader)
         if is_named_so or has_ranges or is_pair:
             advice = "give --columns start=A,end=B, or start=,end= for no times"
             raise UserError(f"{path} has a column {name}; {advice}.")
+
+
+def unread_columns(path: Path, lines: list[str], header: TableHeader) -> dict[int, list[str]]:
+    """The cells of each column that has no role, by its index."""
+    rows = []
+    for _, cells in split_rows(path, lines, header):
+        if any(cells):
+            left_out = header.width - len(cells)
+            rows.append(cells + [""] * left_out)
+    read = header.positions.values()
+    return {i: [cells[i] for cells in rows] for i in range(header.width) if i not in read}
 
 
 def are_starts_and_ends(left: list[str], right: list[str]) -> bool:

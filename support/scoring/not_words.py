@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 
 from support.errors import UserError
@@ -53,19 +54,48 @@ PATTERNS = {
 }
 MAX_LOOKED_AT = 999  # characters of a line
 
-# No language has these, so one line in twenty is enough: a terminal's colours, the zeros of UTF-16,
-# Python's \n and \u4eca, and the &apos; of Moses.
-ESCAPE = re.compile(r"[\x00\x1b]|\\(n|u[0-9a-f]{4}|x[0-9a-f]{2})|&(apos|#[0-9]+);")
+# No language has these, so one line in twenty is enough.
+CODES = [
+    r"[\x00\x1b]",  # the zeros of UTF-16, and a terminal's colours
+    r"\\(n|u[0-9a-f]{4}|x[0-9a-f]{2})",  # Python's \n and \u4eca
+    r"&(apos|#[0-9]+);",  # the &apos; of Moses
+    r"<pad>|</s>|@@ |▁",  # a tokenizer's marks
+    r"""^\[["'].*["']\]$""",  # ['a list']
+    r"\ufffd|^\?{4}",  # what an encoding has put for characters that it lacks
+]
+CODE = re.compile("|".join(CODES))
+OLD_ENCODINGS = ("cp1252", "latin-1", "cp850", "mac_roman")
+
+
+def code_in(line: str) -> str | None:
+    """One of the CODES, or else the line itself if it is garbled, as "SÃ¼den" is."""
+    match = CODE.search(line)
+    if match:
+        return match[0]
+    for encoding in OLD_ENCODINGS:
+        with suppress(UnicodeError):
+            if line.encode(encoding).decode("utf-8") != line:
+                return line
+    return None
+
+
+def codes_in(texts: list[str]) -> list[str]:
+    """An example from each line that has one."""
+    codes = [code_in(text[:MAX_LOOKED_AT]) for text in texts]
+    return [code for code in codes if code]
+
+
+def check_no_codes(texts: list[str], source: str | Path) -> None:
+    filled = [text for text in texts if text]
+    codes = codes_in(filled)
+    if len(codes) > len(filled) / 20:
+        advice = "write only the sentences' own characters, as plain UTF-8 text"
+        raise UserError(f"{source} holds codes such as {codes[0][:60]!r}; {advice}.")
 
 
 def check_only_words(texts: list[str], path: Path) -> None:
     """Refuse a file in which over two thirds of the lines hold one of these kinds."""
     lines = [unicodedata.normalize("NFKC", text[:MAX_LOOKED_AT]) for text in texts if text]
-    escaped = [match[0] for match in map(ESCAPE.search, lines) if match]
-    if len(escaped) > len(lines) / 20:
-        advice = "write the characters themselves, as plain UTF-8 text"
-        raise UserError(f"{path} holds codes such as {escaped[0]!r}; {advice}.")
-
     for kind, patterns in PATTERNS.items():
         pattern = re.compile("|".join(patterns))
         matches = [pattern.search(line) for line in lines]
@@ -78,6 +108,7 @@ def check_only_words(texts: list[str], path: Path) -> None:
                 f"most lines of {path} hold {kind}, such as {examples[0][:60]!r}; leave only the "
                 "sentences, or put them in a table with the columns video and text."
             )
+    check_no_codes(texts, path)
 
 
 def line_numbers(lines: list[str]) -> list[str]:

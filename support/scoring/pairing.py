@@ -20,7 +20,7 @@ class Sentences:
     column: str | None = None  # that of the sentences, if the file is a table
     has_other_columns: bool = False  # which were not read
     may_have_names: bool = False  # in one of those
-    index: list[str] | None = None  # the cells of a first column without a name, as pandas writes
+    has_shuffled_column: bool = False  # one of those numbers the rows, out of order
 
 
 def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
@@ -67,7 +67,10 @@ def check_order_is_safe(hypotheses: Sentences, references: Sentences) -> None:
     unordered = []
     if is_shuffled(references.names) and all(name.isdecimal() for name in references.names or []):
         unordered.append(references)
-    if is_shuffled(hypotheses.names or hypotheses.index) and hypotheses.source != references.source:
+    are_shuffled = hypotheses.has_shuffled_column
+    if hypotheses.names:
+        are_shuffled = is_shuffled(hypotheses.names)
+    if are_shuffled and hypotheses.source != references.source:
         unordered.append(hypotheses)
     if unordered:
         advice = "sort them, as `sort -V` does, or give both files the clips' names"

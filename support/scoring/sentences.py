@@ -12,8 +12,14 @@ from support.errors import UserError
 from support.files import read_text
 from support.options import EvaluationOptions
 from support.reading import annotations, tables
-from support.scoring.not_words import LABEL, check_only_words
-from support.scoring.pairing import Sentences, check_no_clip_is_repeated, paired
+from support.scoring.not_words import LABEL, check_no_codes, check_only_words, codes_in
+from support.scoring.pairing import (
+    Sentences,
+    check_no_clip_is_repeated,
+    is_like_a_sentence,
+    is_shuffled,
+    paired,
+)
 from support.splits import SPLIT_WORDS, split_named
 
 GZIP_SIGNATURE = b"\x1f\x8b"
@@ -21,6 +27,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 # Such as "clip_id,prediction", "# Model output", or pandas' "0".
 WHOSE = r"(\w+_|(?i:model|system|ground|gold) )"
 LIKE_A_HEADER = re.compile(rf"#* *({WHOSE}?{LABEL}\W+)+|,?0\n")
+NAME_OF_REFERENCES = re.compile(r"(\w*_)?(ref|target|truth|gold|gt)\w*")  # as a column has it
 SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 
 
@@ -56,6 +63,12 @@ def in_order_of(
     if is_same_column or (is_unasked and texts == references.texts):
         cause = f"the column {found.column} of {found.source} holds the references themselves"
         raise UserError(f"{cause}; name that of the translations with --{flag}-column.")
+
+    # A table may hold anything, but what only one side has would lower the score.
+    if not codes_in(references.texts):
+        check_no_codes(texts, found.source)
+    if not codes_in(texts):
+        check_no_codes(references.texts, references.source)
     return texts
 
 
@@ -153,17 +166,35 @@ def read_column(
         advice = "name it with --columns split=A, or leave out --split"
         raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
 
-    index = None
-    if re.match("[,;\t]", lines[header.line]):
-        index = re.findall(r"(?m)^[0-9]+(?=[,;\t])", "".join(lines[header.line :]))
-    is_by_order = annotations.parse_columns(args.columns or "").get("video") == ""
+    given = annotations.parse_columns(args.columns or "")
+    unread = tables.unread_columns(path, lines, header)
+    is_asked_for = "text" in given and "columns" not in args.inherited
+    if not getattr(args, f"{flag}_column") and not is_asked_for:
+        check_no_rival_column(path, header, unread, flag)
+
+    # Any column may number the rows, whatever it is called.
+    counters = [cells for cells in unread.values() if len(set(cells)) == len(cells)]
+    is_by_order = given.get("video") == ""
     return replace(
         from_rows(rows, path),
         column=header.columns["text"],
         has_other_columns=has_other_columns,
         may_have_names=has_other_columns and not is_by_order,
-        index=None if is_by_order else index,
+        has_shuffled_column=not is_by_order and any(is_shuffled(cells) for cells in counters),
     )
+
+
+def check_no_rival_column(
+    path: Path, header: tables.TableHeader, unread: dict[int, list[str]], flag: str
+) -> None:
+    """In a table of results, the column `text` may be either side."""
+    for i, cells in unread.items():
+        name = header.names[i]
+        has_sentences = sum(is_like_a_sentence(cell) for cell in cells) > len(cells) / 2
+        is_harmless = flag == "ref" and not NAME_OF_REFERENCES.fullmatch(name)  # such as glosses
+        if has_sentences and not is_harmless:
+            cause = f"{path} has sentences in both {header.columns['text']} and {name}"
+            raise UserError(f"{cause}; name the right column with --{flag}-column.")
 
 
 def from_rows(rows: list[annotations.Row], path: Path) -> Sentences:
