@@ -59,7 +59,7 @@ def test_a_range_is_the_same_slice_in_each(archives, first, count):
 
 
 def test_a_program_stream_is_never_cut(archives):
-    with pytest.raises(UserError, match="convert it to mp4"):
+    with pytest.raises(UserError, match="encode it again"):
         open_clips(archives[:1], span=(8.76, 9))
 
 

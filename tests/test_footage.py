@@ -20,8 +20,9 @@ import translate
 from benchmarks import synthetic
 from model import Config
 from support.errors import UserError
+from support.options import DataOptions
 from support.reading import check, video
-from support.reading.arguments import entry_for
+from support.reading.arguments import entries_in, entry_for
 from support.reading.clips import Clip, read_frames
 
 CORNER = np.zeros((32, 48, 3), np.uint8)
@@ -226,13 +227,47 @@ def test_a_folder_with_a_gap_in_its_numbers_is_read_whole_and_never_cut(
         assert numbers(*open_clips([tmp_path], span=(2, 2.5), fps=10)) == list(range(20, 25))
 
 
+@pytest.mark.parametrize("first, last", [(14, 28), (28, 51), (73, 87), (2, 40)])
+def test_a_part_of_a_screen_recording_is_what_the_screen_showed(tmp_path, first, last):
+    ticks = [0, 5, 11, 16, 20, 27, 33, 37, 43, 50, 55, 60, 64, 71, 77, 82, 86, 92, 97]
+    path = record(tmp_path / "a.mp4", ticks)
+    [clip] = open_clips([path], span=(first / 25, last / 25))
+    on_screen = [max(tick for tick in ticks if tick <= t) for t in range(first, last)]
+    assert numbers(clip, 25) == on_screen
+
+
+@pytest.mark.parametrize(
+    "name, is_one_clip",
+    [("take{}_{}.png", False), ("00_0{}_{}.png", True), ("frame{0}{1}_0.png", True)],
+)
+def test_the_frames_of_two_clips_are_not_joined(tmp_path, name, is_one_clip):
+    for t in range(6):
+        Image.fromarray(numbered(t)).save(tmp_path / name.format(t // 3, t % 3))
+    if is_one_clip:
+        assert numbers(*open_clips([tmp_path])) == list(range(6))
+    else:
+        with pytest.raises(UserError, match="several clips"):
+            numbers(*open_clips([tmp_path]))
+
+
+def test_videos_among_many_pictures_are_not_passed_over_in_silence(tmp_path, capsys):
+    for t in range(21):
+        Image.fromarray(numbered(t)).save(tmp_path / f"IMG_{t}.jpg")
+    record(tmp_path / "a.mov", range(3))
+    [entry] = entries_in(str(tmp_path), None, DataOptions())
+    assert entry.path == tmp_path and "a.mov is left out" in capsys.readouterr().err
+    record(tmp_path / "b.mov", range(3))
+    with pytest.raises(UserError, match="2 videos and 21 pictures"):
+        entries_in(str(tmp_path), None, DataOptions())
+
+
 def test_a_video_without_true_timestamps_is_read_whole_and_never_cut(tmp_path):
     with av.open(
         record(tmp_path / "a.avi", range(60), g="20", bf="3")
     ) as container:  # AVI cannot say B-frames' times
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
     assert numbers(*open_clips([tmp_path / "a.avi"])) == list(range(60))
-    with pytest.raises(UserError, match="convert it to mp4"):
+    with pytest.raises(UserError, match="encode it again"):
         numbers(*open_clips([tmp_path / "a.avi"], span=(1.2, 2)))
     synthetic.write_video(tmp_path / "a.mp4", frames)
     assert numbers(*open_clips([tmp_path / "a.mp4"], span=(1.2, 2))) == list(range(30, 50))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from support.console import say
 from support.errors import UserError
 from support.options import DataOptions
 from support.reading import arrays
@@ -42,12 +43,18 @@ def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
         return corpus.entries(split)
 
     inside = [path / inner for inner in names_in(path)]
+    videos = [inner for inner in inside if inner.suffix.lower() in VIDEO_SUFFIXES]
     clips = [inner for inner in inside if inner.suffix.lower() in VIDEO_SUFFIXES or inner.is_dir()]
     pictures = [inner for inner in inside if inner.suffix.lower() in IMAGE_SUFFIXES]
     if not clips and not pictures:
         clips = [inner for inner in inside if arrays.is_array(inner)]
 
     # A few pictures beside videos are thumbnails. Far more than that are the frames of one clip.
-    if not clips or len(pictures) > 10 * len(clips):
-        return [entry_for(name, args.fps)]
-    return [entry_for(clip, args.fps) for clip in clips]
+    if clips and len(pictures) <= 10 * len(clips):
+        return [entry_for(clip, args.fps) for clip in clips]
+    if len(videos) > 1:
+        cause = f"{path} holds {len(videos)} videos and {len(pictures)} pictures"
+        raise UserError(f"{cause}; name the videos themselves, or move them out of the folder.")
+    if videos:  # the frames were probably cut from it
+        say(f"The pictures in {path} are taken as one clip, and {videos[0].name} is left out.")
+    return [entry_for(name, args.fps)]

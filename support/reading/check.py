@@ -25,7 +25,7 @@ class Options(DataOptions):
     list: bool = False
     """Print the split, name, frames and text of each clip, without decoding."""
     quick: bool = False
-    """Check without decoding, which finds all but damage inside a file."""
+    """Check without reading the files' content, which misses damage and copies of a clip."""
 
 
 def summary(split: str, count: int, lengths: list[int]) -> str:
@@ -109,4 +109,7 @@ def main(argv: list[str]) -> None:
     if problems:
         noun = "problem" if len(problems) == 1 else "problems"
         raise UserError(f"the data set has {len(problems):,} {noun}: {problems[0]}.")
-    say("No problems found.")
+    if args.list or args.quick:
+        say("No problems found. Only the full check finds damage in a file, or a copy of a clip.")
+    else:
+        say("No problems found.")

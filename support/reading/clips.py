@@ -52,6 +52,7 @@ class Clip(Entry):
     """An entry whose frames have been found."""
 
     times: np.ndarray  # of each frame, in seconds
+    is_steady: bool = True  # whether those are evenly spaced. A screen recording's are not.
     files: list[str] | None = None  # those of its frames, if it is a part of a folder
     # Two checksums, if they were asked for: of the whole video or folder, and of this part of it.
     recording: int = 0
@@ -75,14 +76,22 @@ class Clip(Entry):
         span = self.span or WHOLE
         start = max(span.start, self.times[0])
         end = self.times[-1] + 1 / self.fps
-        ends_in_pause = math.isfinite(span.end) and span.end > end + 1.5 / self.fps
-        if ends_in_pause:  # the last frame stays on screen until then
+        is_off = abs(span.end - end) > tolerance(self.fps, self.is_steady)
+        if math.isfinite(span.end) and is_off:  # the last frame stays on screen until then
             end = span.end
 
         count = max(1, round((end - start) * fps))
         ticks = start + np.arange(count) / fps
         jitter = 0.49 / max(fps, self.fps)  # a frame that is this late still counts as on time
         return (np.searchsorted(self.times, ticks + jitter) - 1).tolist()
+
+
+def tolerance(fps: float, is_steady: bool) -> float:
+    """The seconds by which a part's frames may miss its start or end: one and a half frames.
+
+    At a varying rate, a frame may be held for long, and that says nothing of how exact times are.
+    """
+    return 1.5 / (fps if is_steady else max(fps, USUAL_FPS))
 
 
 def open_clip(entry: Entry, cache: FileCache | None = None, stamped: bool = False) -> Clip:
@@ -103,6 +112,7 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
         raise UserError(f"{entry.name} could be {path.name} or {entry.other_path.name}; name one.")
 
     fps = entry.fps
+    is_steady = True
     if entry.pixels is not None:
         paths = []
         all_times = np.arange(len(entry.pixels)) / (fps or 1)
@@ -118,17 +128,22 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
         paths = [str(path)]
         all_times = video_times(entry, cache)
         fps = measure_rate(all_times)
+        gaps = np.diff(all_times)
+        is_steady = len(gaps) == 0 or bool(np.ptp(gaps) < 0.5 / USUAL_FPS)
     else:
         raise UserError(f"{path} is missing.")
 
-    times = within_span(all_times, entry.span, fps, path) if entry.span else all_times
+    times = all_times
+    if entry.span:
+        times = within_span(all_times, entry.span, fps or USUAL_FPS, is_steady, path)
     if len(times) == 0:
         raise UserError(f"{path} is empty of frames.")
     if len(times) < entry.listed_frames:
         raise UserError(f"{path} has {len(times)} of its {entry.listed_frames} frames.")
 
     entry = replace(entry, fps=fps)
-    clip = Clip(**vars(entry), times=times.copy())  # a slice would keep all the times in memory
+    times = times.copy()  # a slice would keep all the times in memory
+    clip = Clip(**vars(entry), times=times, is_steady=is_steady)
     if entry.span and path.is_dir():
         first, last = clip.extent
         clip = replace(clip, files=paths[first : last + 1])
@@ -170,15 +185,17 @@ def measure_rate(times: np.ndarray) -> float | None:
     return round(1 / usual_gaps.mean(), 3)
 
 
-def within_span(times: np.ndarray, span: Span, fps: float | None, path: Path) -> np.ndarray:
+def within_span(
+    times: np.ndarray, span: Span, fps: float, is_steady: bool, path: Path
+) -> np.ndarray:
     """The times of the frames that are on screen during the span."""
     if span.end <= span.start:
         raise UserError(f"its end, {span.end:g} s, is not after its start, {span.start:g} s.")
-    gap = 1 / (fps or USUAL_FPS)
     first, last = np.searchsorted(times, [span.start - ROUNDING, span.end - ROUNDING])
 
     # At a varying rate, the span may start in a pause, with an earlier frame still on screen.
-    starts_in_pause = 0 < first < len(times) and span.start + 1.5 * gap < times[first]
+    latest_start = span.start + tolerance(fps, is_steady)
+    starts_in_pause = 0 < first < len(times) and latest_start < times[first]
     if starts_in_pause:
         first -= 1
     within = times[first:last]
@@ -189,7 +206,7 @@ def within_span(times: np.ndarray, span: Span, fps: float | None, path: Path) ->
     if len(within) == 0:
         raise outside
     # A caption's end is often rounded up, so it may lie one frame past the end of the video.
-    latest_end = times[-1] + 2 * gap + ROUNDING
+    latest_end = times[-1] + 2 / fps + ROUNDING
     if math.isfinite(span.end) and span.end > latest_end:
         raise outside
     return within

@@ -18,6 +18,7 @@ IMAGE_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF"]
 MAX_PIXELS = 8192 * 8192
 INTEGER = re.compile(r"[0-9]+")
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+NUMBERED_CLIP = re.compile(r"(.*[A-Za-z]{3}[0-9]+[_ -])([^0-9]*[0-9]+\.\w+)")  # take2_ and 001.png
 
 
 def frame_names(folder: Path) -> list[str]:
@@ -60,7 +61,21 @@ def frame_files(folder: Path) -> list[str]:
     if has_decimals and names != in_order(names, DECIMAL):
         cause = f"the order of the frames in {folder} is unclear (is 0.10 after 0.9?)"
         raise UserError(f"{cause}; number them 1, 2, 3.")
+    if len(names) > 1:
+        check_is_one_clip(folder, names)
     return [os.path.join(folder, name) for name in names]
+
+
+def check_is_one_clip(folder: Path, names: list[str]) -> None:
+    """Refuse names whose count starts again, as in take1_0.png, take1_1.png, take2_0.png."""
+    first = NUMBERED_CLIP.fullmatch(names[0])
+    last = NUMBERED_CLIP.fullmatch(names[-1])
+    if first is None or last is None or first[1] == last[1]:
+        return
+    starts_again = last[1] + first[2] in names
+    if starts_again and names[1].startswith(first[1]):
+        cause = f"{folder} holds the frames of several clips ({names[0]}, {names[-1]})"
+        raise UserError(f"{cause}; give each clip a folder.")
 
 
 def check_evenly_numbered(paths: list[str]) -> None:

@@ -87,7 +87,7 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
 
 
 def cannot_be_cut(path: Path) -> UserError:
-    return UserError(f"{path} has no true timestamps to cut it by; convert it to mp4.")
+    return UserError(f"{path} has no true timestamps to cut it by; encode it again as mp4.")
 
 
 def seek_before(video: Video, time: float) -> None:
