@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 
@@ -20,8 +19,6 @@ from support.language import Tokenizer, load_lm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-
-gc.freeze()  # or every full collection would go through all that the libraries have made
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -40,8 +40,8 @@ def free_port():
 def run_script(words, environment, folder):
     import torch
 
-    gc.freeze()  # both as in conftest.py
-    os.fsync = lambda descriptor: None
+    gc.freeze()  # or a collection would touch, and so copy, all that the server has imported
+    os.fsync = lambda descriptor: None  # as in conftest.py
 
     os.environ.clear()
     os.environ.update(environment)

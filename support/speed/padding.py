@@ -34,9 +34,9 @@ class RealSteps:
         self.mask = output[-1]
 
     def before_encoder(self, encoder: nn.Module, inputs: Any, options: dict[str, Any]) -> None:
-        mask = options.get("attention_mask")
-        if mask is not None and mask is self.mask:
-            self.real = mask.flatten().nonzero().flatten()
+        is_adapters_mask = options.get("attention_mask") is self.mask
+        if self.mask is not None and is_adapters_mask:
+            self.real = self.mask.flatten().nonzero().flatten()
 
     def after_encoder(self, encoder: nn.Module, inputs: Any, output: Any) -> None:
         self.mask = None
