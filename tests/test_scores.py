@@ -13,6 +13,7 @@ from sacrebleu.metrics import BLEU
 
 import evaluate
 from evaluate import rouge_l, score
+from support.scoring.not_words import code_in
 from support.scoring.text import convention_for
 
 WORDS = st.lists(st.sampled_from(["a", "b", "c,", "D"]), max_size=7)
@@ -508,3 +509,8 @@ def test_codes_on_one_side_are_refused_in_a_table_too(tmp_path, capsys, spoiled)
     assert scored(capsys, "--json", "--hyp", table, "--ref", other_table)["bleu4"] == pytest.approx(
         100
     )
+
+
+@pytest.mark.parametrize("line", ["Je suis devant l’école", "„Viel Spaß“", "¿Qué? «Él» sí", "½ °C"])
+def test_accents_and_quotes_are_not_taken_for_garbled_text(line):
+    assert code_in(line) is None

@@ -62,9 +62,10 @@ CODES = [
     r"<pad>|</s>|@@ |▁",  # a tokenizer's marks
     r"""^\[["'].*["']\]$""",  # ['a list']
     r"\ufffd|^\?{4}",  # what an encoding has put for characters that it lacks
+    r"[A-Za-z]√[^\s\d]",  # S√ºden, as Excel on a Mac reads "Süden"
 ]
 CODE = re.compile("|".join(CODES))
-OLD_ENCODINGS = ("cp1252", "latin-1", "cp850", "mac_roman")
+OLD_ENCODINGS = ("cp1252", "latin-1", "cp850")  # in Mac Roman, "l’école" would pass for UTF-8
 
 
 def code_in(line: str) -> str | None:

@@ -1,12 +1,11 @@
 """The backbone's 3 x 3 convolutions with a quarter of the multiplications, for a CPU with AVX2.
 
-This is Winograd's method, as in Lavin and Gray, "Fast Algorithms for Convolutional Neural
-Networks" (2016), whose matrices these are. A tile of 6 x 6 pixels gives 4 x 4 outputs:
+This is Winograd's method F(4 x 4, 3 x 3). With three fixed matrices, A, B and G, a tile of 6 x 6
+pixels gives 4 x 4 outputs:
 
     outputs = Aᵀ [(G kernel Gᵀ) ⊙ (Bᵀ tile B)] A
 
-That takes 36 products for each pair of channels, where the plain way takes 16 x 9. On a GPU,
-cuDNN chooses among such methods by itself.
+That takes 36 products for each pair of channels, where the plain way takes 16 x 9.
 """
 
 import math
