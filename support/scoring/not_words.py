@@ -86,10 +86,11 @@ def codes_in(texts: list[str]) -> list[str]:
     return [code for code in codes if code]
 
 
-def check_no_codes(texts: list[str], source: str | Path) -> None:
+def check_no_codes(texts: list[str], source: str | Path, expected: int = 0) -> None:
+    """`expected` lines may have some, and one in twenty besides."""
     filled = [text for text in texts if text]
     codes = codes_in(filled)
-    if len(codes) > len(filled) / 20:
+    if len(codes) > expected + len(filled) / 20:
         advice = "write only the sentences' own characters, as plain UTF-8 text"
         raise UserError(f"{source} holds codes such as {codes[0][:60]!r}; {advice}.")
 

@@ -65,10 +65,8 @@ def in_order_of(
         raise UserError(f"{cause}; name that of the translations with --{flag}-column.")
 
     # A table may hold anything, but what only one side has would lower the score.
-    if not codes_in(references.texts):
-        check_no_codes(texts, found.source)
-    if not codes_in(texts):
-        check_no_codes(references.texts, references.source)
+    check_no_codes(texts, found.source, expected=len(codes_in(references.texts)))
+    check_no_codes(references.texts, references.source, expected=len(codes_in(texts)))
     return texts
 
 
