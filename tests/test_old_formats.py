@@ -113,7 +113,8 @@ def old(inputs, tmp_path_factory, request):
 @pytest.mark.parametrize("script", [pretrain, finetune])
 def test_a_half_done_run_ends_as_the_release_would_have(inputs, old, tmp_path, script, monkeypatch):
     # Both sides go without the warp. The first releases rounded a few pixels differently in it, and
-    # so small a ResNet would magnify that.
+    # so small a ResNet would magnify that. So it would the rounding of Winograd's convolution.
+    monkeypatch.setattr("support.speed.winograd.IS_FASTER", False)
     monkeypatch.setattr("data.warp", lambda frames, _, size: center_crop(frames, size))
     stage = script.Options.stage
     shutil.copytree(old / "half" / stage, tmp_path / stage)

@@ -141,6 +141,12 @@ def agrees(inputs, trained, out, reference):
     return check
 
 
+@pytest.fixture(autouse=True)
+def plain_convolutions(monkeypatch):
+    """So small a ResNet would magnify the rounding of Winograd's, which has tests of its own."""
+    monkeypatch.setattr("support.speed.winograd.IS_FASTER", False)
+
+
 @pytest.mark.parametrize("script", [pretrain, finetune])
 def test_three_steps_equal_the_plain_reference(script, agrees):
     assert agrees(script)
