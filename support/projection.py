@@ -67,7 +67,9 @@ class Pace:
     def each(self) -> float:
         """The first batch waits for its model to load, so it counts only if it is the only one."""
         first = 1 if len(self.counts) > 1 else 0
-        return (self.times[-1] - self.times[first]) / max(1, sum(self.counts[first:]))
+        seconds = self.times[-1] - self.times[first]
+        count = sum(self.counts[first:])
+        return seconds / max(1, count)
 
 
 def frames_in(clips: Sequence[Clip]) -> int:

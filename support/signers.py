@@ -110,7 +110,8 @@ def draw(word: str, signer: Signer = TRAINING_SIGNERS[0]) -> Image.Image:
 
     sign = SIGNS[word]
     left: list[Point] = [SHOULDER, *ARMS[sign.left]]
-    right: list[Point] = [(100 - x, y) for x, y in [SHOULDER, *ARMS[sign.right]]]
+    to_mirror = [SHOULDER, *ARMS[sign.right]]
+    right: list[Point] = [(100 - x, y) for x, y in to_mirror]
     draw_arm(pen, left, sign.hands, signer)
     draw_arm(pen, right, sign.hands, signer)
 

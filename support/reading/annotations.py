@@ -194,4 +194,6 @@ def label_row(where: str, key: str, label: dict[str, Any]) -> Row:
     frames = label.get("imgs_path", [])
     video = PurePosixPath(frames[0]).parent if frames else label.get("video_path", key)
     name = key.rpartition("/")[2]
-    return Row(where, str(video), text=str(label["text"]), name=name, length=str(len(frames)))
+    text = str(label["text"])
+    length = str(len(frames))
+    return Row(where, str(video), text=text, name=name, length=length)

@@ -44,7 +44,8 @@ def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
 
     inside = [path / inner for inner in names_in(path)]
     videos = [inner for inner in inside if inner.suffix.lower() in VIDEO_SUFFIXES]
-    clips = [inner for inner in inside if inner.suffix.lower() in VIDEO_SUFFIXES or inner.is_dir()]
+    folders = [inner for inner in inside if inner.is_dir()]
+    clips = sorted({*videos, *folders})
     pictures = [inner for inner in inside if inner.suffix.lower() in IMAGE_SUFFIXES]
     if not clips and not pictures:
         clips = [inner for inner in inside if arrays.is_array(inner)]

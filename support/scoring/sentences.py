@@ -156,7 +156,8 @@ def read_column(
 
     header = tables.find_header(lines, wanted)
     assert header is not None  # or the rows would have been refused
-    has_other_columns = header.width > len(set(header.positions.values()))
+    unread = tables.unread_columns(path, lines, header)
+    has_other_columns = len(unread) > 0
 
     is_named_for_a_split = re.search(SPLIT_WORDS, path.name.lower())
     may_hide_splits = has_other_columns and "split" not in header.positions
@@ -165,7 +166,6 @@ def read_column(
         raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
 
     given = annotations.parse_columns(args.columns or "")
-    unread = tables.unread_columns(path, lines, header)
     is_asked_for = "text" in given and "columns" not in args.inherited
     if not getattr(args, f"{flag}_column") and not is_asked_for:
         check_no_rival_column(path, header, unread, flag)
