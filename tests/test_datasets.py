@@ -446,6 +446,18 @@ def test_clips_in_folders_by_split_and_signer(tmp_path, capsys):
     assert "row 2: t1 could be" in refusal(check, *flags)
 
 
+def test_the_videos_of_another_split_never_stand_in_for_missing_ones(tmp_path):
+    clip(tmp_path / "studio/0.mp4")
+    put(tmp_path / "train.csv", "video,text\n0.mp4,rain\n")
+    put(tmp_path / "test.csv", "video,text\n0.mp4,snow\n")
+    with pytest.raises(UserError, match=r"test\.csv row 2 or of train\.csv row 2"):
+        opened(tmp_path).entries("test")
+
+    clip(tmp_path / "studio/1.mp4")
+    put(tmp_path / "test.csv", "video,text\n1.mp4,snow\n")
+    assert [entry.path.name for entry in opened(tmp_path).entries("test")] == ["1.mp4"]
+
+
 @pytest.mark.parametrize(
     "name, content, kind",
     [

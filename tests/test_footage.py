@@ -238,7 +238,15 @@ def test_a_part_of_a_screen_recording_is_what_the_screen_showed(tmp_path, first,
 
 @pytest.mark.parametrize(
     "name, is_one_clip",
-    [("take{}_{}.png", False), ("00_0{}_{}.png", True), ("frame{0}{1}_0.png", True)],
+    [
+        ("take{}_{}.png", False),
+        ("000{}_00{}.png", False),
+        ("{}_frame{}.png", False),
+        ("00_0{}_{}.png", True),
+        ("frame{0}{1}_0.png", True),
+        ("120{}_{}00.png", True),
+        ("{}.{}.png", True),
+    ],
 )
 def test_the_frames_of_two_clips_are_not_joined(tmp_path, name, is_one_clip):
     for t in range(6):

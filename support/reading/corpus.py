@@ -133,7 +133,20 @@ class Corpus:
             if paths:
                 row = replace(row, name=row.clip_name, video=str(paths[0].relative_to(root)))
             moved.append(row)
+        self.check_none_is_of_other_split(moved, root)
         return moved
+
+    def check_none_is_of_other_split(self, rows: list[Row], root: Path) -> None:
+        """If a split's videos are missing, a search may find another's that have the same names."""
+        by_path = {root / row.video: row for row in rows if row.span is None}
+        other_splits = self.files.keys() - {ALL_SPLITS, *(row.split for row in rows)}
+        for split in sorted(other_splits):
+            for other in self.read(self.files[split]):
+                for path in self.finder.search(root, other.video, split):
+                    row = by_path.get(path)
+                    if row is not None and row.text.split() != other.text.split():
+                        cause = f"{path} may be the clip of {row.where} or of {other.where}"
+                        raise UserError(f"{cause}; give each clip's folder in the tables.")
 
     def clip_folder(self, file: Path, cells: set[str]) -> Path:
         """The folder that the cells of this annotation file start from."""

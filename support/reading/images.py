@@ -18,7 +18,9 @@ IMAGE_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF"]
 MAX_PIXELS = 8192 * 8192
 INTEGER = re.compile(r"[0-9]+")
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
-NUMBERED_CLIP = re.compile(r"(.*[A-Za-z]{3}[0-9]+[_ -])([^0-9]*[0-9]+\.\w+)")  # take2_ and 001.png
+COUNTED = re.compile(r"(.*[^0-9.])([0-9]+)\.\w+")  # take2_001.png has take2_ and the count 001
+TIMECODE = re.compile(r"(?<![0-9])[0-9]{2}([^0-9])[0-9]{2}\1[0-9]+\.\w+$")  # minute_second_frame
+MAX_COUNT_STEP = 7  # a last number that rises by more is in milliseconds
 
 
 def frame_names(folder: Path) -> list[str]:
@@ -68,14 +70,16 @@ def frame_files(folder: Path) -> list[str]:
 
 def check_is_one_clip(folder: Path, names: list[str]) -> None:
     """Refuse names whose count starts again, as in take1_0.png, take1_1.png, take2_0.png."""
-    first = NUMBERED_CLIP.fullmatch(names[0])
-    last = NUMBERED_CLIP.fullmatch(names[-1])
-    if first is None or last is None or first[1] == last[1]:
+    first = COUNTED.fullmatch(names[0])
+    second = COUNTED.fullmatch(names[1])
+    last = COUNTED.fullmatch(names[-1])
+    if first is None or second is None or last is None or TIMECODE.search(names[0]):
         return
-    starts_again = last[1] + first[2] in names
-    if starts_again and names[1].startswith(first[1]):
-        cause = f"{folder} holds the frames of several clips ({names[0]}, {names[-1]})"
-        raise UserError(f"{cause}; give each clip a folder.")
+
+    is_a_count = first[1] == second[1] and int(second[2]) - int(first[2]) <= MAX_COUNT_STEP
+    if is_a_count and first[1] != last[1]:
+        cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
+        raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
 
 
 def check_evenly_numbered(paths: list[str]) -> None:
