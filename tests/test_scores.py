@@ -473,6 +473,18 @@ def test_references_may_have_glosses_beside_them_but_no_rival(tmp_path, capsys):
     assert "--ref-column" in refusal(evaluate, *flags)
 
 
+@pytest.mark.parametrize("named", ["--hyp", "--ref"])
+@pytest.mark.parametrize("names", [["a@2-5", "a@9-11", "a@12-15"], ["anna", "bert", "carl"]])
+def test_a_file_without_names_may_be_in_their_order(tmp_path, capsys, named, names):
+    nameless = "--ref" if named == "--hyp" else "--hyp"
+    lines = [f"{name}\t{text}" for name, text in zip(names, TRUE, strict=True)]
+    flags = [named, written(tmp_path / "named.txt", lines[::-1]), nameless, tmp_path / "plain.txt"]
+    written(tmp_path / "plain.txt", TRUE)
+    assert "sorted by name" in refusal(evaluate, *flags)
+    written(tmp_path / "plain.txt", TRUE[::-1])
+    assert scored(capsys, "--json", *flags)["bleu4"] == pytest.approx(100)
+
+
 @pytest.mark.parametrize("column", ["id", "filename", ""])
 def test_shuffled_numbers_are_noticed_in_a_column_of_any_name(tmp_path, capsys, column):
     flags = ["--hyp", tmp_path / "hyp.csv", "--hyp-column", "ours"]

@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from support.errors import UserError
+from support.scoring import chrf
 from support.scoring.not_words import SUFFIX
 from support.scoring.text import UNSPACED
 from support.splits import without_split
+
+CLEARLY_BETTER = 3  # points of chrF
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
 
     if not hypotheses.names or not references.names:
         check_order_is_safe(hypotheses, references)
+        check_sorting_does_not_help(replace(hypotheses, texts=texts), references)
         return texts
     if hypotheses.names == references.names:
         return texts
@@ -75,6 +79,30 @@ def check_order_is_safe(hypotheses: Sentences, references: Sentences) -> None:
     if unordered:
         advice = "sort them, as `sort -V` does, or give both files the clips' names"
         raise UserError(f"the lines of {unordered[0].source} are numbered out of order; {advice}.")
+
+
+def check_sorting_does_not_help(hypotheses: Sentences, references: Sentences) -> None:
+    """The file without names may be in the order of the names, while the one with them is not."""
+    named, nameless = (hypotheses, references) if hypotheses.names else (references, hypotheses)
+    if not named.names:
+        return
+
+    def agreement(texts: list[str]) -> float:
+        return chrf.score(chrf.sentence_counts(texts, nameless.texts).sum(axis=0))
+
+    rows = list(zip(named.names, named.texts, strict=True))
+    as_text = sorted(rows)
+    by_number = sorted(rows, key=lambda row: with_numbers_padded(row[0]))
+    for order in (as_text, by_number):
+        texts = [text for _, text in order]
+        if texts != named.texts and agreement(texts) > agreement(named.texts) + CLEARLY_BETTER:
+            cause = f"{named.source} would match {nameless.source} better if it were sorted by name"
+            raise UserError(f"{cause}; put both in one order, or give both the clips' names.")
+
+
+def with_numbers_padded(name: str) -> str:
+    """So that a9 is sorted before a10."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(20), name)
 
 
 def is_shuffled(names: list[str] | None) -> bool:
