@@ -36,6 +36,7 @@ from support.reading.corpus import Corpus
 from support.reading.shapes import Shape, shape_of
 from support.runs.state import State
 from support.speed import memory
+from support.speed.inference import chunked
 from support.speed.vocabulary import restrict_vocabulary
 from tools import extract
 from translate import Translator
@@ -83,6 +84,9 @@ class Bench:
         if self.ours and self.key == "translate_small_vocab":
             words = [Entry("", Path(), word) for word in synthetic.WORDS]
             restrict_vocabulary(model, tokenizer, tokenizer.tokens_in(words))
+        if self.ours and model.psi_vis is not None:  # as a checkpoint of our training would say
+            dtype = ranks.autocast_type(self.plan["precision"])
+            chunked(model.psi_vis).was_trained_in_bf16 = dtype == torch.bfloat16
         return model.to(DEVICE), tokenizer
 
     def load(self) -> dict[str, Any]:

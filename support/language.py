@@ -127,6 +127,11 @@ class Tokenizer:
             return [marks[-1]]
         return [self.eos, marks[0]]  # the others: lang </s>, or <s> </s>
 
+    def fingerprint(self) -> int:
+        """A checksum of what some ids stand for. The first few are marks, which may be renamed."""
+        ids = range(10, min(1000, self.inner.vocab_size))
+        return zlib.crc32(repr(self.inner.convert_ids_to_tokens(list(ids))).encode())
+
     def encode(self, text: str) -> list[int]:
         if self.is_decoder_only:
             return [*self.inner(text, add_special_tokens=False).input_ids, self.eos]

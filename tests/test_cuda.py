@@ -61,6 +61,7 @@ def test_sync_batchnorm_in_chunks_on_two_ranks_gives_the_step_of_one(even_clips)
 
 
 def test_the_gpu_gives_the_cpus_translations(inputs, trained):
+    """That run was trained on the CPU, so both translate in float32."""
     flags = [inputs / "data/train.csv", "--out", trained, "--max-new-tokens", 8]
     on_gpu = launch("translate.py", *flags).stdout
     assert on_gpu == launch("translate.py", *flags, CUDA_VISIBLE_DEVICES="").stdout != ""

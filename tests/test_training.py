@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import call, differing, finetune_flags, pretrain_flags, refusal, saved
+from helpers import call, differing, finetune_flags, pretrain_flags, quick_flags, refusal, saved
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -22,6 +22,7 @@ from support.files import read_log
 from support.runs import checkpoint
 from support.runs.diagnostics import DevScores
 from support.runs.state import State
+from support.speed.chunks import InChunks
 
 
 def parts(names):
@@ -202,6 +203,35 @@ def test_a_frozen_visual_encoder_and_a_small_vocabulary(trained, tmp_path, watch
     )  # the words, the language and </s>
 
 
+def test_the_resnet_translates_in_bf16_if_it_was_trained_so_and_the_device_has_it(
+    inputs, trained, out, monkeypatch
+):
+    seen = set()
+    run = InChunks.run
+
+    def watched_run(backbone, pixels, **options):
+        V = run(backbone, pixels, **options)
+        if not backbone.training:
+            seen.add(V.dtype)
+        return V
+
+    def types_in(script, *flags):
+        seen.clear()
+        call(script, *flags)
+        return seen
+
+    monkeypatch.setattr(InChunks, "run", watched_run)
+    call(pretrain, *quick_flags(inputs, out))
+    clip = [inputs / "data/test0", "--max-new-tokens", 2]
+    with monkeypatch.context() as device:
+        device.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+        device.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+        assert types_in(finetune, *finetune_flags(out)) == {torch.bfloat16}
+        assert types_in(translate, *clip, "--out", out) == {torch.bfloat16}
+        assert types_in(translate, *clip, "--out", trained) == {torch.float32}
+    assert types_in(translate, *clip, "--out", out) == {torch.float32}
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_gives_nearly_the_same_loss(inputs, out, precision):
     flags = [
@@ -346,7 +376,8 @@ def test_a_checkpoint_moves_with_or_without_its_language_model(inputs, trained, 
     assert translate.Translator.load(tmp_path / "b/x/best").translate(clip) == expected
     alone = (tmp_path / "b/x/best").rename(tmp_path / "best")
     assert "--lm" in refusal(translate, clip, "--checkpoint", alone)
-    assert translate.Translator.load(alone, lm=str(tmp_path / "b/lm")).translate(clip) == expected
+    moved = tmp_path / "b/lm"
+    assert translate.Translator.load(alone, lm=str(moved)).translate(clip) == expected
     synthetic.write_mbart(
         tmp_path / "other",
         {"d_model": 128, "layers": 2, "attention_heads": 4, "ffn_dim": 256, "vocab": 2300},
@@ -354,3 +385,5 @@ def test_a_checkpoint_moves_with_or_without_its_language_model(inputs, trained, 
     assert "another language model" in refusal(
         translate, clip, "--checkpoint", alone, "--lm", tmp_path / "other"
     )
+    shutil.copy(tmp_path / "other/tokenizer.json", moved)
+    assert "another tokenizer" in refusal(translate, clip, "--checkpoint", alone, "--lm", moved)

@@ -90,6 +90,7 @@ class Lineage:
         self.records.append(record_of(args, data, lm_checksum, descriptions_checksum))
         self.round_trip = data.round_trip
         self.encoder = data.encoder
+        self.tokenizer_fingerprint = data.tokenizer_fingerprint
 
     def adopt(self, saved: Checkpoint) -> None:
         """Go on from a checkpoint in the run's folder. One of another run is refused."""

@@ -14,6 +14,8 @@ from support.reading import layouts
 from support.reading.shapes import AuthorsConfig
 from support.runs import weights
 from support.runs.checkpoint import Checkpoint
+from support.runs.record import Record
+from support.speed.inference import chunked
 from support.speed.vocabulary import restrict_vocabulary
 
 # torchvision's families whose classifier is the one layer `fc`, which model.py takes off.
@@ -45,7 +47,21 @@ def load_network(
     if "vocab" in checkpoint.tensors:
         restrict_vocabulary(model, tokenizer, checkpoint.tensors["vocab"])
     weights.load(checkpoint, model)
+    if checkpoint.header.tokenizer not in (None, tokenizer.fingerprint()):
+        cause = f"{checkpoint.path} was trained with another tokenizer than that of {config.lm}"
+        raise UserError(f"{cause}; restore its files, or name the right model with --lm.")
+
+    if model.psi_vis is not None and backbone_ran_in_bf16(checkpoint):
+        chunked(model.psi_vis).was_trained_in_bf16 = True
     return model.to(ranks.device()), tokenizer
+
+
+def backbone_ran_in_bf16(checkpoint: Checkpoint) -> bool:
+    """Earlier releases did not record that. Features are always extracted in float32."""
+    if not checkpoint.header.training:
+        return False
+    run = Record(**checkpoint.header.training[-1])
+    return run.flags.get("precision") == "bf16" and not run.features
 
 
 def with_authors_data(config: Config, lang: str) -> Config:

@@ -49,8 +49,8 @@ class Parent:
 
         new = wanted & differing
         if self.needs_mapper and "psi_dm" in new:
-            cause = f"{path} has no mapper for this ψ_vis and a language model of this width"
-            raise UserError(f"{cause}, and only pretrain.py trains one; start there.")
+            fits = "this ψ_vis, these descriptions and a language model of this width"
+            raise UserError(f"{path} has no mapper for {fits}; only pretrain.py trains one.")
 
         tensors = {name: stored[name] for name in stored if part_of(name) not in differing}
         self.changed = weights.copy_into(model, tensors)

@@ -95,6 +95,7 @@ class Saver:
             run_flags=self.lineage.run_flags,
             lm=self.model.lm.origin.fingerprint,
             lm_in_bf16=self.model.lm.origin.fingerprint_in_bf16,
+            tokenizer=self.lineage.tokenizer_fingerprint,
             encoder=self.lineage.encoder,
             round_trip=self.lineage.round_trip,
             trial=self.lineage.trial,

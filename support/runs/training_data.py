@@ -34,6 +34,7 @@ class TrainingData:
     extractor: Extractor | None  # the ψ_vis that made the clips, if they are from tools.extract
     encoder: str | None  # the ψ_de of these descriptions, or else of the parent's
     round_trip: float  # the BLEU-4 of the training sentences, through the tokenizer and back
+    tokenizer_fingerprint: int
     lang: str
     config: Config  # the network's flags, and the settings that this data decides
 
@@ -132,7 +133,16 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
         feature_width=own_width,
     )
     return TrainingData(
-        train, dev, descriptions, corpus, extractor, encoder, round_trip, lang, config
+        train=train,
+        dev=dev,
+        descriptions=descriptions,
+        corpus=corpus,
+        extractor=extractor,
+        encoder=encoder,
+        round_trip=round_trip,
+        tokenizer_fingerprint=tokenizer.fingerprint(),
+        lang=lang,
+        config=config,
     )
 
 

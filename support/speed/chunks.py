@@ -36,6 +36,10 @@ class InChunks(nn.Module):
         self.language_bytes = 0.0  # that the language model takes after the last chunk
         self.is_compiled = False
 
+        # Translation has no autocast, but a backbone that has learned in bf16 may go on in it.
+        self.was_trained_in_bf16 = False
+        self.runs_in_bf16 = False
+
         self.register_state_dict_post_hook(hide_wrapper)
         self.register_load_state_dict_pre_hook(show_wrapper)
 
@@ -60,7 +64,11 @@ class InChunks(nn.Module):
         if self.training:
             return self.forward_by_plan(pixels, self.plan(len(pixels)))
         size = int(min(EVAL_CHUNK["cuda" if pixels.is_cuda else "cpu"], self.max_eval_frames))
-        return torch.cat([self.run(chunk) for chunk in pixels.split(size)])
+        chunks = pixels.split(size)
+        if self.runs_in_bf16:
+            with torch.autocast(pixels.device.type, torch.bfloat16):
+                return torch.cat([self.run(chunk).float() for chunk in chunks])
+        return torch.cat([self.run(chunk) for chunk in chunks])
 
     def forward_by_plan(self, pixels: Tensor, plan: list[Keeps]) -> Tensor:
         """Chunk i is every n-th frame from i on, so that its BatchNorm sees all the clips."""

@@ -6,7 +6,8 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from model import MMSLT
+from model import MMSLT, VisualEncoder
+from support import ranks
 from support.speed.chunks import InChunks
 from support.speed.linear import replace_linears
 from support.speed.search import share_among_beams
@@ -22,9 +23,18 @@ def for_inference(model: MMSLT) -> MMSLT:
         merge_lora(fast.lm)
         replace_linears(fast.lm)
     share_among_beams(fast.psi_dec)
-    if fast.psi_vis is not None and not isinstance(fast.psi_vis.backbone, InChunks):
-        fast.psi_vis.backbone = InChunks(fast.psi_vis.backbone).eval()
+    if fast.psi_vis is not None:
+        backbone = chunked(fast.psi_vis).eval()
+        device_has_bf16 = ranks.autocast_type() == torch.bfloat16
+        backbone.runs_in_bf16 = backbone.was_trained_in_bf16 and device_has_bf16
     return fast
+
+
+def chunked(psi_vis: VisualEncoder) -> InChunks:
+    """Its backbone, which is first put in an InChunks if need be."""
+    if not isinstance(psi_vis.backbone, InChunks):
+        psi_vis.backbone = InChunks(psi_vis.backbone)
+    return psi_vis.backbone
 
 
 def merge_lora(lm: nn.Module) -> None:

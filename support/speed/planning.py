@@ -90,6 +90,7 @@ def in_chunks(
     device = ranks.device()
     chunked = InChunks(backbone)
     chunked.is_compiled = args.compile
+    chunked.was_trained_in_bf16 = args.dtype == torch.bfloat16
     S = args.image_size
 
     # Measure what a frame and a token leave for the backward pass.
