@@ -5,6 +5,7 @@
 It needs no network or data, and uses a GPU if there is one. docs/performance.md has the method.
 """
 
+import functools
 import json
 import os
 import platform
@@ -138,6 +139,7 @@ def flops(key: str, lengths: list[int]) -> float:
     return 0
 
 
+@functools.cache
 def peak_rate(dtype: torch.dtype) -> float:
     """FLOP a second in a large matrix product."""
     n = 8192 if GPU else 2048

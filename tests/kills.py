@@ -15,7 +15,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from helpers import describe_flags, differing, finetune_flags, pretrain_flags, saved, write_inputs
+from helpers import (
+    describe_flags,
+    differing,
+    finetune_flags,
+    quick_flags,
+    saved,
+    write_inputs,
+)
 from jobs import Job
 
 from support.files import read_log
@@ -80,7 +87,7 @@ def survive(
                     4 * epochs,
                 ],
                 "pretrain": [
-                    *pretrain_flags(inputs, out),
+                    *quick_flags(inputs, out),
                     *training,
                     *["--descriptions-from", inputs] * ("describe" not in stages),
                 ],

@@ -19,6 +19,7 @@ from helpers import (
     differing,
     finetune_flags,
     pretrain_flags,
+    quick_flags,
     refusal,
     saved,
 )
@@ -35,8 +36,9 @@ from support.runs import state
 from translate import Translator
 
 
-def test_eval_every_scores_fewer_epochs_and_trains_the_same(trained, out, monkeypatch):
-    stage_1 = ["--checkpoint", trained / "pretrain/best.safetensors", "--epochs", 3]
+def test_eval_every_scores_fewer_epochs_and_trains_the_same(inputs, out, monkeypatch):
+    call(pretrain, *quick_flags(inputs, out))
+    stage_1 = ["--checkpoint", out / "pretrain/best.safetensors", "--epochs", 3]
     call(finetune, *finetune_flags(out / "always"), *stage_1)
 
     def stop(*args):
@@ -71,7 +73,7 @@ def test_a_trial_projects_the_time_of_a_data_set_of_longer_clips(inputs, out, ca
 
     monkeypatch.setattr(pretrain.MMLP, "forward", slow_forward)
     monkeypatch.setattr(state, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    flags = [*pretrain_flags(inputs, out), "--data", out / "data", "--no-descriptions"]
+    flags = [*quick_flags(inputs, out), "--data", out / "data", "--no-descriptions"]
     call(pretrain, *flags, "--epochs", 2, "--limit", 4)
     said = capsys.readouterr().err
 

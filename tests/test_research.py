@@ -17,6 +17,7 @@ from helpers import (
     differing,
     finetune_flags,
     pretrain_flags,
+    quick_flags,
     refusal,
     saved,
 )
@@ -246,7 +247,7 @@ def test_a_trial_can_start_from_the_full_runs_checkpoint(inputs, trained, tmp_pa
 
 def test_steps_are_logged_once_whatever_happens(inputs, out, monkeypatch):
     flags, folder, norms = (
-        [*pretrain_flags(inputs, out), "--epochs", 2, "--log-every", 1],
+        [*quick_flags(inputs, out), "--epochs", 2, "--log-every", 1],
         out / "pretrain",
         [],
     )

@@ -152,7 +152,7 @@ def test_the_defaults_are_the_papers():
 def test_ablations_of_stage_1_run_through_to_a_score(
     inputs, out, watched, capsys, flags, setting, reached
 ):
-    call(pretrain, *pretrain_flags(inputs, out), *flags.split())
+    call(pretrain, *quick_flags(inputs, out), *flags.split())
     assert watched["loss"] == reached
     assert setting in saved(out, "pretrain").header.settings.items()
     call(finetune, *finetune_flags(out))

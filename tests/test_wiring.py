@@ -17,6 +17,7 @@ from helpers import (
     fork,
     logits_of,
     pretrain_flags,
+    quick_flags,
     refusal,
     saved,
 )
@@ -190,7 +191,7 @@ def test_clipping_a_warm_up_and_a_second_optimiser_take_only_the_script(inputs, 
         ("scaler.step(optimizer)", "nn.utils.clip_grad_norm_(model.parameters(), 1)"),
         ("scaler.update()", "optimizer.step(); sgd.step(); decay.step()"),
     )
-    flags = [*pretrain_flags(inputs, out), "--epochs", 2, "--descriptions-from", inputs]
+    flags = [*quick_flags(inputs, out), "--epochs", 2, "--descriptions-from", inputs]
     call(script, *flags, "--out", out / "calm")
     interrupt(monkeypatch, 1, lambda state: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
@@ -214,7 +215,7 @@ def test_a_checkpoint_holds_whatever_was_trained(inputs, out, part):
     scripts[unfreeze] = edited(
         unfreeze, ("    optimizer = ", f"    {part}.requires_grad_()\n    optimizer = ")
     )
-    call(scripts[pretrain], *pretrain_flags(inputs, out))
+    call(scripts[pretrain], *quick_flags(inputs, out))
     call(scripts[finetune], *finetune_flags(out))
     lm = hf.AutoModelForSeq2SeqLM.from_pretrained(inputs / "lm")
     model = Translator.load(out / "finetune/best.safetensors").model
@@ -233,7 +234,7 @@ def test_a_weight_that_no_loss_reaches_stays_as_it_is_on_two_ranks(inputs, out):
         ("pretrain.py", "losses = {", sometimes),
     )
     for count in (1, 2):
-        flags = [*pretrain_flags(inputs, out / str(count)), "--descriptions-from", out]
+        flags = [*quick_flags(inputs, out / str(count)), "--descriptions-from", out]
         launch(source / "pretrain.py", *flags, ranks=count)
     one, two = (saved(out / count, "pretrain", "last").tensors for count in "12")
     assert torch.equal(one["idle.weight"], two["idle.weight"]) and one.keys() == two.keys()
