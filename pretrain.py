@@ -218,7 +218,7 @@ def main(argv: list[str]) -> None:
 
     # A batch's activations take 37 GB. If they do not fit, the ResNet now runs on chunks of the
     # frames, and recomputes activations in the backward pass. Its BatchNorm then uses each chunk's
-    # statistics, so results change slightly.
+    # statistics, so results change slightly. On a CPU, ψ_enc is also made to skip the padding.
     fit_to_device(model, args, longest, also_on_device=psi_te)
     batchnorm.synchronise(model)  # SyncBatchNorm, if there are several GPUs
 
