@@ -2,7 +2,9 @@
 
 import io
 import json
+import re
 import shutil
+import struct
 from fractions import Fraction
 
 import av
@@ -80,6 +82,70 @@ def test_all_eight_orientations(tmp_path, turns, mirrored):
     )
     shown = np.rot90(CORNER, turns)[:, :: -1 if mirrored else 1]
     assert np.array_equal(next(read_frames(clip)) > 127, shown > 127)
+
+
+def test_a_turn_that_only_the_key_frame_states_holds_for_all(tmp_path):
+    plain = record(tmp_path / "plain.mp4", range(3), frame=lambda t: CORNER)
+    with av.open(plain) as old, av.open(tmp_path / "turned.mp4", "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        options = "h264_metadata=display_orientation=insert:rotate=90"
+        inserter = av.BitStreamFilterContext(options, old.streams.video[0], stream)
+        for packet in old.demux():
+            for changed in inserter.filter(packet):
+                changed.stream = stream
+                new.mux(changed)
+
+    [clip] = open_clips([tmp_path / "turned.mp4"])
+    assert [frame.shape for frame in read_frames(clip)] == [np.rot90(CORNER).shape] * 3
+
+
+def test_the_containers_crop_is_applied(tmp_path):
+    path = record(tmp_path / "a.mp4", range(2), frame=lambda t: CORNER)
+    [whole, _] = read_frames(*open_clips([path]))
+    path.write_bytes(with_clap(path.read_bytes(), width=40, height=20, right=4, down=-2))
+    [cropped, _] = read_frames(*open_clips([path]))
+    top = (whole.shape[0] - 20) // 2 - 2
+    left = (whole.shape[1] - 40) // 2 + 4
+    assert np.array_equal(cropped, whole[top : top + 20, left : left + 40])
+
+
+def with_clap(content, width, height, right, down):
+    """An mp4 file with a "clean aperture" box, whose centre is so far from the frame's."""
+    box = struct.pack(">I4s8i", 40, b"clap", width, 1, height, 1, right, 1, down, 1)
+    content = bytearray(content)
+    position = content.rindex(b"moov")
+    for name in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1"):  # which all grow
+        position = content.index(name, position)
+        [size] = struct.unpack_from(">I", content, position - 4)
+        struct.pack_into(">I", content, position - 4, size + len(box))
+    end = position - 4 + size
+    return content[:end] + box + content[end:]
+
+
+@pytest.mark.parametrize(
+    "names, cause",
+    [
+        (["00", "01", "0000", "0001"], "has both 00.png and 0000.png"),
+        (["IMG_9998", "IMG_9999", "IMG_0001", "IMG_0002"], "is IMG_0001.png after"),
+        (["23-59-58", "23-59-59", "00-00-00"], "is 00-00-00.png after"),
+        (["125958", "125959", "130000"], None),
+        (["0", "40", "80"], None),
+    ],
+)
+def test_numbers_that_repeat_or_run_over_give_no_order(tmp_path, names, cause):
+    for t, name in enumerate(names):
+        Image.fromarray(numbered(t)).save(tmp_path / f"{name}.png")
+    if cause is None:
+        assert numbers(*open_clips([tmp_path])) == list(range(len(names)))
+    else:
+        with pytest.raises(UserError, match=cause):
+            numbers(*open_clips([tmp_path]))
+
+
+def test_a_picture_of_floats_is_refused(tmp_path):
+    Image.fromarray(np.full((8, 8), 0.5, np.float32)).save(tmp_path / "1.tif")
+    with pytest.raises(UserError, match="no known range"):
+        numbers(*open_clips([tmp_path]))
 
 
 def test_pixels_that_are_not_square(tmp_path):
@@ -279,6 +345,16 @@ def test_a_video_without_true_timestamps_is_read_whole_and_never_cut(tmp_path):
         numbers(*open_clips([tmp_path / "a.avi"], span=(1.2, 2)))
     synthetic.write_video(tmp_path / "a.mp4", frames)
     assert numbers(*open_clips([tmp_path / "a.mp4"], span=(1.2, 2))) == list(range(30, 50))
+
+
+def test_a_frame_without_a_time_follows_the_one_before(tmp_path):
+    content = bytearray(record(tmp_path / "a.ts", range(20), bf="2").read_bytes())
+    starts = [match.start() for match in re.finditer(b"\0\0\1\xe0", content)]  # of the frames
+    for start in starts[5::7]:
+        content[start + 7] = 0  # the flags that say which times its header has
+    (tmp_path / "a.ts").write_bytes(content)
+    [clip] = open_clips([tmp_path / "a.ts"])
+    assert clip.times == pytest.approx(np.arange(20) / 25, abs=1e-3)
 
 
 def test_a_range_reads_only_its_part_of_a_long_video(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import os
 import re
 import struct
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 
 import kornia_rs
@@ -20,6 +21,7 @@ INTEGER = re.compile(r"[0-9]+")
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 COUNTED = re.compile(r"(.*[^0-9.])([0-9]+)\.\w+")  # take2_001.png has take2_ and the count 001
 TIMECODE = re.compile(r"(?<![0-9])[0-9]{2}([^0-9])[0-9]{2}\1[0-9]+\.\w+$")  # minute_second_frame
+HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")  # of a counter, a date or a clock
 MAX_COUNT_STEP = 7  # a last number that rises by more is in milliseconds
 
 
@@ -38,7 +40,8 @@ def frame_names(folder: Path) -> list[str]:
         return names
     if len(series) > 1:
         examples = ", ".join(sorted(series)[:2]).replace("/", "N")
-        raise UserError(f"{folder} holds more than one series of frames ({examples}); keep one.")
+        cause = f"{folder} holds more than one series of frames ({examples})"
+        raise UserError(f"{cause}; keep one, or number one clip's frames 1, 2, 3.")
     frames = [name for name, pattern in zip(names, patterns, strict=True) if "/" in pattern]
 
     has_several_suffixes = len(set(patterns)) > 1
@@ -65,6 +68,7 @@ def frame_files(folder: Path) -> list[str]:
         raise UserError(f"{cause}; number them 1, 2, 3.")
     if len(names) > 1:
         check_is_one_clip(folder, names)
+        check_order_is_clear(folder, names)
     return [os.path.join(folder, name) for name in names]
 
 
@@ -80,6 +84,26 @@ def check_is_one_clip(folder: Path, names: list[str]) -> None:
     if is_a_count and first[1] != last[1]:
         cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
         raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
+
+
+def check_order_is_clear(folder: Path, names: list[str]) -> None:
+    """Refuse a number that two frames have, or one that has run over, as from 9999 to 0001."""
+    advice = "keep one clip's frames, and number them 1, 2, 3"
+    numbers = [[int(digits) for digits in INTEGER.findall(name)] for name in names]
+    if not numbers[0]:
+        return
+    for i in range(1, len(names)):
+        if numbers[i - 1] == numbers[i]:
+            raise UserError(f"{folder} has both {names[i - 1]} and {names[i]}; {advice}.")
+
+    # The frames are sorted by the first number that changes. After it runs over, it has one leap.
+    leading = next(column for column in zip(*numbers, strict=True) if column[0] != column[-1])
+    leap = max(after - before for before, after in pairwise(leading))
+    other_steps = leading[-1] - leading[0] - leap
+    has_both_ends = leading[0] <= 1 and HIGHEST.fullmatch(str(leading[-1]))
+    if len(names) > 2 and has_both_ends and leap > 10 * (other_steps + 1):
+        cause = f"the order of the frames in {folder} is unclear (is {names[0]} after {names[-1]}?)"
+        raise UserError(f"{cause}; {advice}.")
 
 
 def check_evenly_numbered(paths: list[str]) -> None:
@@ -133,6 +157,8 @@ def decode_with_pillow(content: bytes) -> np.ndarray:
 
         if image.mode == "RGB":
             return np.array(image)
+        if image.mode in ("F", "I"):
+            raise ValueError("its 32-bit pixels have no known range; save it with 8 or 16 bits")
         if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white
             grey = (np.array(image) >> 8).astype(np.uint8)
             return np.stack([grey, grey, grey], axis=2)

@@ -1,7 +1,9 @@
 """From a decoded frame of a video to the picture that a player shows."""
 
+import struct
 from collections.abc import Iterator
 from itertools import chain
+from typing import NamedTuple
 
 import av
 import av.filter
@@ -9,6 +11,14 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc
 
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG, in which many phones record
+
+
+class Display(NamedTuple):
+    """What a file says of how to show a frame, apart from its colours."""
+
+    pixel_aspect: av.AVRational | None  # a pixel's width over its height
+    margins: bytes | None  # the container's: how many pixels to cut from each side
+    matrix: bytes | None  # which turns or mirrors the frame
 
 
 def deinterlaced(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
@@ -41,9 +51,10 @@ def through_deinterlacer(
                 break
 
 
-def as_shown(frame: av.VideoFrame, pixel_aspect: av.AVRational | None) -> np.ndarray:
+def as_shown(frame: av.VideoFrame, display: Display) -> np.ndarray:
     """uint8 (height, width, 3), with square pixels and the colours of an ordinary screen."""
-    width = round(frame.width * float(pixel_aspect or 1))  # television's pixels are not square
+    stretch = float(display.pixel_aspect or 1)  # television's pixels are not square
+    width = round(frame.width * stretch)
     is_hdr = frame.color_trc in HDR
     rgb = frame.reformat(
         width=width,
@@ -54,9 +65,13 @@ def as_shown(frame: av.VideoFrame, pixel_aspect: av.AVRational | None) -> np.nda
     )
 
     pixels = rgb.to_ndarray()
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    if matrix:
-        pixels = turned(pixels, np.frombuffer(bytes(matrix), np.int32))
+    if display.margins:
+        top, bottom, left, right = struct.unpack("<4I", display.margins)
+        if top + bottom < frame.height and left + right < frame.width:
+            pixels = pixels[top : frame.height - bottom]
+            pixels = pixels[:, int(left * stretch) : width - int(right * stretch)]
+    if display.matrix:
+        pixels = turned(pixels, np.frombuffer(display.matrix, np.int32))
     return np.ascontiguousarray(pixels)
 
 

@@ -60,10 +60,10 @@ class Packet(NamedTuple):
 class Frame(NamedTuple):
     time: float
     decoded: av.VideoFrame
-    pixel_aspect: av.AVRational | None  # a pixel's width over its height
+    display: pictures.Display
 
     def pixels(self) -> np.ndarray:
-        return pictures.as_shown(self.decoded, self.pixel_aspect)
+        return pictures.as_shown(self.decoded, self.display)
 
 
 @contextmanager
@@ -136,8 +136,12 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
     """A video's frames, from a little before the span."""
     with open_video(path, span) as video:
         previous_time = -math.inf
+        margins = video.stream.cctx.coded_side_data.get("frame_cropping")
+        matrix = None
         for frame in pictures.deinterlaced(decode_packets(video, path)):
             time = video.seconds(frame.pts or 0, frame.time_base)
+            if frame.pts is None and previous_time > -math.inf:  # MPEG may leave some times out
+                time = previous_time + 1 / float(video.stream.guessed_rate or 25)
             if span and time < previous_time:
                 raise cannot_be_cut(path)
             previous_time = time
@@ -146,7 +150,12 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
             pixel_aspect = video.stream.sample_aspect_ratio
             if video.container.format.name in ("mpeg", "mpegts"):
                 pixel_aspect = video.stream.cctx.sample_aspect_ratio
-            yield Frame(time, frame, pixel_aspect)
+
+            # H.264 may give this only with a key frame, and it then holds for those that follow.
+            new_matrix = frame.side_data.get("DISPLAYMATRIX")
+            if new_matrix:
+                matrix = bytes(new_matrix)
+            yield Frame(time, frame, pictures.Display(pixel_aspect, margins, matrix))
 
 
 def decode_packets(video: Video, path: Path) -> Iterator[av.VideoFrame]:
@@ -210,7 +219,10 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
         seems_empty = not packets and span is None
         is_short = span is None and stops_before_its_length(video, reached)
         if is_short or is_truncated(video, path, str(warnings), seems_empty):
-            raise UserError(f"{path} is truncated or damaged; copy or download it again.")
+            advice = "copy or download it again"
+            if video.container.format.name == "mpegts":
+                advice += ", or if it was joined from parts, convert it to mp4"
+            raise UserError(f"{path} is truncated or damaged; {advice}.")
     return packets
 
 
