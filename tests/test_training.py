@@ -385,5 +385,9 @@ def test_a_checkpoint_moves_with_or_without_its_language_model(inputs, trained, 
     assert "another language model" in refusal(
         translate, clip, "--checkpoint", alone, "--lm", tmp_path / "other"
     )
-    shutil.copy(tmp_path / "other/tokenizer.json", moved)
+    words = (moved / "tokenizer.json").read_text("utf-8")
+    swapped = words.replace("rain", "?").replace("snow", "rain").replace('▁?"', '▁snow"')
+    (moved / "tokenizer.json").write_text(swapped, "utf-8")
     assert "another tokenizer" in refusal(translate, clip, "--checkpoint", alone, "--lm", moved)
+    warm = [*pretrain_flags(inputs, tmp_path / "warm"), "--init-from", alone, "--lm", moved]
+    assert "another tokenizer" in refusal(pretrain, *warm, "--no-descriptions")

@@ -50,6 +50,12 @@ class Checkpoint:
         own = replace(records.pop(), is_last=is_last, epochs_done=done if done < due else None)
         return [*records, own]
 
+    def check_tokenizer(self, fingerprint: int, lm: str) -> None:
+        """With another, the same weights would write other words."""
+        if self.header.tokenizer not in (None, fingerprint):
+            cause = f"{self.path} was trained with another tokenizer than that of {lm}"
+            raise UserError(f"{cause}; restore its files, or name the right model with --lm.")
+
     @classmethod
     def read(cls, path: str | Path, stage: str | None = None) -> "Checkpoint":
         """Ours or the authors', under any name. `stage` is the script that must have made it."""

@@ -91,6 +91,8 @@ class Lineage:
         self.round_trip = data.round_trip
         self.encoder = data.encoder
         self.tokenizer_fingerprint = data.tokenizer_fingerprint
+        if parent and parent.checkpoint.header.lm_in_bf16 == lm_checksum:
+            parent.checkpoint.check_tokenizer(self.tokenizer_fingerprint, args.lm)
 
     def adopt(self, saved: Checkpoint) -> None:
         """Go on from a checkpoint in the run's folder. One of another run is refused."""
@@ -104,6 +106,7 @@ class Lineage:
         changed = changed_names(earlier, self.identity)
         if changed:
             raise self.refusal(saved, changed)
+        saved.check_tokenizer(self.tokenizer_fingerprint, self.args.lm)
 
         both = saved.header.ancestors + self.ancestors
         self.ancestors = list(dict.fromkeys(both))  # in order, and each once

@@ -47,9 +47,7 @@ def load_network(
     if "vocab" in checkpoint.tensors:
         restrict_vocabulary(model, tokenizer, checkpoint.tensors["vocab"])
     weights.load(checkpoint, model)
-    if checkpoint.header.tokenizer not in (None, tokenizer.fingerprint()):
-        cause = f"{checkpoint.path} was trained with another tokenizer than that of {config.lm}"
-        raise UserError(f"{cause}; restore its files, or name the right model with --lm.")
+    checkpoint.check_tokenizer(tokenizer.fingerprint(), config.lm)
 
     if model.psi_vis is not None and backbone_ran_in_bf16(checkpoint):
         chunked(model.psi_vis).was_trained_in_bf16 = True
