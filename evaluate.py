@@ -31,8 +31,6 @@ class Options(EvaluationOptions):
 
     augmentation: bool = False
     """Show a clip before and after augmentation in the report."""
-    period: bool = False
-    """Append " ." to each sentence, as SignJoey and many later papers do."""
     tokenize: str | None = None
     """sacreBLEU's tokenizer. It is otherwise 13a, or char for a script without spaces."""
     json: bool = False

@@ -129,6 +129,8 @@ class EvaluationOptions(TranslationOptions):
     """The same for --ref."""
     compare_column: str | None = None
     """The same for --compare."""
+    period: bool = False
+    """Append " ." to each sentence, as SignJoey and many later papers do."""
 
     def check(self) -> None:
         super().check()

@@ -391,6 +391,12 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
     call(check, "--data", tmp_path, *flags)
 
 
+@pytest.mark.parametrize("cell", ["00:01-00:02", "1.04-1.92"])
+def test_a_column_of_ranges_is_never_passed_over(tmp_path, cell):
+    put(tmp_path / "test.csv", f"video,when,text\na.mp4,{cell},rain\n")
+    assert "has a column when" in refusal(check, "--data", tmp_path)
+
+
 @pytest.mark.parametrize(
     "column", ["clip_start", "verse_start", "Start(s)", "offset", "from", "t_end", "xmin", "von"]
 )

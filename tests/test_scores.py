@@ -243,7 +243,7 @@ def test_sentences_that_begin_alike_are_scored_as_they_are(flags, capsys, start)
 
 def test_a_table_is_the_way_out_and_a_sentence_is_no_header(flags, capsys):
     table = "video,text\na,Warning: the floor is wet\n"
-    assert "columns video and text" in refusal(evaluate, *flags(*["Warning: the floor is wet"] * 2))
+    assert "--hyp-column" in refusal(evaluate, *flags(*["Warning: the floor is wet"] * 2))
     assert scored(capsys, *flags(table, table))["bleu4"] == pytest.approx(100)
     prose = "\n".join(["you can add sound, video, text, or a picture", "a, b, c, d", *REF])
     assert scored(capsys, *flags(prose, prose))["sentences"] == 5
@@ -469,8 +469,9 @@ def test_references_may_have_glosses_beside_them_but_no_rival(tmp_path, capsys):
     rows = [(f"clip{i}", text, "MONTAG REGEN SUED") for i, text in enumerate(TRUE)]
     write_rows(tmp_path / "ref.csv", ("video", "text", "gloss"), *rows)
     assert scored(capsys, "--json", *flags)["bleu4"] == pytest.approx(100)
-    write_rows(tmp_path / "ref.csv", ("video", "text", "Ground Truth"), *rows)
-    assert "--ref-column" in refusal(evaluate, *flags)
+    for name in ("Ground Truth", "label"):
+        write_rows(tmp_path / "ref.csv", ("video", "text", name), *rows)
+        assert "--ref-column" in refusal(evaluate, *flags)
 
 
 @pytest.mark.parametrize("named", ["--hyp", "--ref"])
@@ -503,6 +504,9 @@ def test_shuffled_numbers_are_noticed_in_a_column_of_any_name(tmp_path, capsys, 
         TRUE[0].replace("ü", "\ufffd"),
         TRUE[0].replace("ü", "\\u00fc"),
         TRUE[0].replace("Montag", "Mon@@ tag"),
+        TRUE[0].replace("Montag", "Mon ##tag"),
+        TRUE[0].replace(" ", "Ġ"),
+        TRUE[0].replace("ü", "%C3%BC"),
         f"{TRUE[0]}<pad>",
         str([TRUE[0]]),
         "??????",

@@ -17,7 +17,7 @@ TIME_WORD = re.compile("start|begin|onset|offset|(?<![a-z])(end|stop|from)")  # 
 OTHER_UNIT = re.compile("frame|milli|(?<![a-z])ms")  # in the name of times that are not seconds
 COUNTER = re.compile(r"(\w*_)?(id|index|idx|number|no|n|#)?")  # the name of a column of row numbers
 NUMBER = re.compile(r"[0-9:]*[.,]?[0-9]+")
-RANGE = re.compile(r"[0-9]+:[0-9:.,]+ *(-+>?|–) *[0-9]+:[0-9:.,]+")  # 00:10-00:12
+RANGE = re.compile(r"[0-9]+[:.,][0-9:.,]+ *(-+>?|–) *[0-9][0-9:.,]*")  # 00:10-00:12, or 2.5-4
 # What people have in the place of a table, and how each shows in a file's first lines.
 OTHER_FORMATS = {
     "subtitles (SRT or WebVTT)": re.compile(r"^[\d:.,]+ *--> *\d", re.MULTILINE),
@@ -103,7 +103,8 @@ def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
 
     for where, cells in split_rows(path, lines, header):
         repeats_header = [column_name(cell) for cell in cells[:width]] == header.names[:width]
-        if repeats_header or not any(cells):
+        is_empty_sentence = positions == {"text": 0} and cells == [""]  # which is written ""
+        if repeats_header or not (any(cells) or is_empty_sentence):
             continue
         if any(cells[width:]):
             advice = f"put quotes around text with {separator!r}"

@@ -46,3 +46,7 @@ def score(total: np.ndarray) -> float:
     recall = sum(recalls) / len(recalls)
     weight = CHRF.BETA**2
     return 100 * (1 + weight) * precision * recall / (weight * precision + recall)
+
+
+def of_corpus(hypotheses: Sequence[str], references: Sequence[str]) -> float:
+    return score(sentence_counts(hypotheses, references).sum(axis=0))

@@ -57,9 +57,10 @@ MAX_LOOKED_AT = 999  # characters of a line
 # No language has these, so one line in twenty is enough.
 CODES = [
     r"[\x00\x1b]",  # the zeros of UTF-16, and a terminal's colours
-    r"\\(n|u[0-9a-f]{4}|x[0-9a-f]{2})",  # Python's \n and \u4eca
+    r"\\(n|'|u[0-9a-f]{4}|x[0-9a-f]{2})",  # Python's \n, \' and \u4eca
     r"&(apos|#[0-9]+);",  # the &apos; of Moses
-    r"<pad>|</s>|@@ |▁",  # a tokenizer's marks
+    r"<pad>|</?s>|@@ | ##\w|▁|Ġ[a-z]+Ġ|\b[a-z]{2}_[A-Z]{2}\b",  # a tokenizer's marks
+    r"%[C-E][0-9A-F]%[89AB][0-9A-F]",  # the %C3%A4 of a web address
     r"""^\[["'].*["']\]$""",  # ['a list']
     r"\ufffd|^\?{4}",  # what an encoding has put for characters that it lacks
     r"[A-Za-z]√[^\s\d]",  # S√ºden, as Excel on a Mac reads "Süden"
@@ -87,10 +88,10 @@ def codes_in(texts: list[str]) -> list[str]:
 
 
 def check_no_codes(texts: list[str], source: str | Path, expected: int = 0) -> None:
-    """`expected` lines may have some, and one in twenty besides."""
+    """`expected` lines may have some, up to half of all, and one in twenty besides."""
     filled = [text for text in texts if text]
     codes = codes_in(filled)
-    if len(codes) > expected + len(filled) / 20:
+    if len(codes) > min(expected, len(filled) / 2) + len(filled) / 20:
         advice = "write only the sentences' own characters, as plain UTF-8 text"
         raise UserError(f"{source} holds codes such as {codes[0][:60]!r}; {advice}.")
 
@@ -108,7 +109,7 @@ def check_only_words(texts: list[str], path: Path) -> None:
         if len(examples) > 2 * len(lines) / 3:
             raise UserError(
                 f"most lines of {path} hold {kind}, such as {examples[0][:60]!r}; leave only the "
-                "sentences, or put them in a table with the columns video and text."
+                "sentences, or name their column in a table with --hyp-column or --ref-column."
             )
     check_no_codes(texts, path)
 

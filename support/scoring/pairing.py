@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import PureWindowsPath
 
 from support.errors import UserError
 from support.scoring import chrf
 from support.scoring.not_words import SUFFIX
 from support.scoring.text import UNSPACED
-from support.splits import without_split
+from support.splits import SPLIT_WORDS, split_named, without_split
 
 CLEARLY_BETTER = 3  # points of chrF
 
@@ -47,11 +48,37 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
         wanted = [simplify(name) for name in references.names]
         by_name = dict(zip(found, texts, strict=True))
         if sorted(by_name) == sorted(wanted):
+            full_names = dict(zip(found, hypotheses.names, strict=True))
+            for name, full_name in zip(wanted, references.names, strict=True):
+                check_folders_agree(full_names[name], full_name)
             return [by_name[name] for name in wanted]
 
     odd_name = min(set(found) ^ set(wanted), default="a repeated name")
     both = f"{hypotheses.source} and {references.source}"
     raise UserError(f"{both} do not list the same clips ({odd_name}).")
+
+
+def check_folders_agree(one: str, other: str) -> None:
+    """A name may leave out its first folders. But test/000 is not dev/000, nor is a/000 b/000."""
+    one_split, one_folders = place_of(one)
+    other_split, other_folders = place_of(other)
+    splits_differ = one_split and other_split and one_split != other_split
+    from_the_inside = zip(reversed(one_folders), reversed(other_folders), strict=False)
+    if splits_differ or any(a != b for a, b in from_the_inside):
+        advice = "if they are one clip, leave out the folders in one file"
+        raise UserError(f"the files name the clips {one} and {other}; {advice}.")
+
+
+def place_of(name: str) -> tuple[str | None, list[str]]:
+    """The split that one of its folders is named after, if any, and the folders after that one."""
+    split = None
+    folders: list[str] = []
+    for folder in PureWindowsPath(name).parent.parts:  # which takes both kinds of slash
+        folders.append(folder)
+        if re.fullmatch(SPLIT_WORDS, folder.lower()):
+            split = split_named(folder, name)
+            folders = []
+    return split, folders
 
 
 def check_order_is_safe(hypotheses: Sentences, references: Sentences) -> None:
@@ -87,15 +114,15 @@ def check_sorting_does_not_help(hypotheses: Sentences, references: Sentences) ->
     if not named.names:
         return
 
-    def agreement(texts: list[str]) -> float:
-        return chrf.score(chrf.sentence_counts(texts, nameless.texts).sum(axis=0))
-
     rows = list(zip(named.names, named.texts, strict=True))
     as_text = sorted(rows)
     by_number = sorted(rows, key=lambda row: with_numbers_padded(row[0]))
     for order in (as_text, by_number):
         texts = [text for _, text in order]
-        if texts != named.texts and agreement(texts) > agreement(named.texts) + CLEARLY_BETTER:
+        if texts == named.texts:
+            continue
+        gain = chrf.of_corpus(texts, nameless.texts) - chrf.of_corpus(named.texts, nameless.texts)
+        if gain > CLEARLY_BETTER:
             cause = f"{named.source} would match {nameless.source} better if it were sorted by name"
             raise UserError(f"{cause}; put both in one order, or give both the clips' names.")
 

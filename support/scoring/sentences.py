@@ -12,6 +12,7 @@ from support.errors import UserError
 from support.files import read_text
 from support.options import EvaluationOptions
 from support.reading import annotations, tables
+from support.scoring.mismatches import check_periods_agree, mention_doubts
 from support.scoring.not_words import LABEL, check_no_codes, check_only_words, codes_in
 from support.scoring.pairing import (
     Sentences,
@@ -20,6 +21,7 @@ from support.scoring.pairing import (
     is_shuffled,
     paired,
 )
+from support.scoring.text import with_period
 from support.splits import SPLIT_WORDS, split_named
 
 GZIP_SIGNATURE = b"\x1f\x8b"
@@ -27,7 +29,7 @@ TABLE_SUFFIXES = (".csv", ".tsv")
 # Such as "clip_id,prediction", "# Model output", or pandas' "0".
 WHOSE = r"(\w+_|(?i:model|system|ground|gold) )"
 LIKE_A_HEADER = re.compile(rf"#* *({WHOSE}?{LABEL}\W+)+|,?0\n")
-NAME_OF_REFERENCES = re.compile(r"(\w*_)?(ref|target|truth|gold|gt)\w*")  # as a column has it
+NAME_OF_GLOSSES = re.compile("gloss|orth|annotation")  # as a column has it
 SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 
 
@@ -67,6 +69,12 @@ def in_order_of(
     # A table may hold anything, but what only one side has would lower the score.
     check_no_codes(texts, found.source, expected=len(codes_in(references.texts)))
     check_no_codes(references.texts, references.source, expected=len(codes_in(texts)))
+
+    if args.period:
+        mention_doubts(with_period(texts), with_period(references.texts), found.source)
+    else:
+        check_periods_agree(texts, references.texts, found.source)
+        mention_doubts(texts, references.texts, found.source)
     return texts
 
 
@@ -75,6 +83,9 @@ def read_sentences(flag: str, args: EvaluationOptions) -> Sentences:
     path = Path(getattr(args, flag))
     column = getattr(args, f"{flag}_column")
     if is_label_file(path):
+        if (column or typed_text_column(args) or "text") != "text":
+            raise UserError(f"{path} is a label file, and only its field text can be scored.")
+        check_is_named_for(args.split_name, path)
         return from_rows(annotations.read_labels(path), path)
 
     lines = io.StringIO(read_text(path)).readlines()
@@ -133,8 +144,10 @@ def wanted_columns(column: str | None, args: EvaluationOptions) -> tables.Wanted
         choices += annotations.KNOWN_COLUMNS
 
     if column:  # that is enough to find the header by, so the clips need no names
+        text = tables.column_name(column)
+        choices.sort(key=lambda choice: choice.get("text") != text)  # first any layout that has it
         choices.append({"split": given.get("split") or "split"})
-        choices = [choice | {"text": tables.column_name(column)} for choice in choices]
+        choices = [choice | {"text": text} for choice in choices]
     return tables.Wanted(choices, wanted.optional)
 
 
@@ -165,14 +178,15 @@ def read_column(
         advice = "name it with --columns split=A, or leave out --split"
         raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
 
-    given = annotations.parse_columns(args.columns or "")
-    is_asked_for = "text" in given and "columns" not in args.inherited
-    if not getattr(args, f"{flag}_column") and not is_asked_for:
+    if "split" not in header.positions:
+        check_is_named_for(args.split_name, path)
+
+    if not getattr(args, f"{flag}_column") and not typed_text_column(args):
         check_no_rival_column(path, header, unread, flag)
 
     # Any column may number the rows, whatever it is called.
     counters = [cells for cells in unread.values() if len(set(cells)) == len(cells)]
-    is_by_order = given.get("video") == ""
+    is_by_order = annotations.parse_columns(args.columns or "").get("video") == ""
     return replace(
         from_rows(rows, path),
         column=header.columns["text"],
@@ -182,6 +196,21 @@ def read_column(
     )
 
 
+def typed_text_column(args: EvaluationOptions) -> str | None:
+    """That of --columns, unless that comes from a checkpoint."""
+    if "columns" in args.inherited:
+        return None
+    return annotations.parse_columns(args.columns or "").get("text")
+
+
+def check_is_named_for(split: str | None, path: Path) -> None:
+    """--split cannot take the test rows from dev.csv."""
+    words = re.findall("[a-z]+", path.name.lower())
+    named = {split_named(word, path.name) for word in words if re.fullmatch(SPLIT_WORDS, word)}
+    if split and named and split not in named:
+        raise UserError(f"{path} is named for the {min(named)} split, and --split is {split}.")
+
+
 def check_no_rival_column(
     path: Path, header: tables.TableHeader, unread: dict[int, list[str]], flag: str
 ) -> None:
@@ -189,7 +218,7 @@ def check_no_rival_column(
     for i, cells in unread.items():
         name = header.names[i]
         has_sentences = sum(is_like_a_sentence(cell) for cell in cells) > len(cells) / 2
-        is_harmless = flag == "ref" and not NAME_OF_REFERENCES.fullmatch(name)  # such as glosses
+        is_harmless = flag == "ref" and NAME_OF_GLOSSES.search(name)
         if has_sentences and not is_harmless:
             cause = f"{path} has sentences in both {header.columns['text']} and {name}"
             raise UserError(f"{cause}; name the right column with --{flag}-column.")

@@ -1,0 +1,58 @@
+"""Signs that two files of sentences do not belong together, though each is fine on its own."""
+
+from collections import Counter
+
+from support.console import say
+from support.errors import UserError
+from support.scoring import chrf
+from support.scoring.text import UNSPACED, normalise
+
+MIN_SENTENCES = 20  # fewer show nothing by their shares
+SAMPLE = 200  # the last sentences, as a line lost anywhere puts those out of step
+ABOVE_CHANCE = 1  # points of chrF
+
+
+def check_periods_agree(one: list[str], other: list[str], source: str) -> None:
+    """SignJoey writes " ." after each sentence, and PHOENIX14T's annotations have no period."""
+    for texts, opposite in ((one, other), (other, one)):
+        has_them = sum(text.endswith(" .") for text in texts) > len(texts) / 2
+        lacks_them = sum(text.endswith(".") for text in opposite) < len(opposite) / 20
+        if has_them and lacks_them:
+            cause = f'of {source} and the references, only one ends its sentences with " ."'
+            raise UserError(f"{cause}; add --period, or remove those.")
+
+
+def mention_doubts(hypotheses: list[str], references: list[str], source: str) -> None:
+    """A poor system can show either sign, and its score is then right. So neither is refused."""
+    if len(references) >= MIN_SENTENCES:
+        mention_foreign_piece(hypotheses, references, source)
+        mention_chance(hypotheses[-SAMPLE:], references[-SAMPLE:], source)
+
+
+def mention_foreign_piece(hypotheses: list[str], references: list[str], source: str) -> None:
+    """A character in many translations, or a word in most, that no reference has."""
+    ours = share_of_lines(hypotheses)
+    theirs = share_of_lines(references)
+    for piece, share in ours.items():
+        is_frequent = share > (0.1 if len(piece) == 1 else 0.7)
+        if is_frequent and piece not in theirs:
+            say(f"{share:.0%} of the lines of {source} have {piece!r}, and no reference has.")
+            return
+
+
+def mention_chance(hypotheses: list[str], references: list[str], source: str) -> None:
+    """Lines that are out of order agree with their references as well as with any others."""
+    half = len(references) // 2
+    by_chance = chrf.of_corpus(hypotheses[half:] + hypotheses[:half], references)
+    if chrf.of_corpus(hypotheses, references) < by_chance + ABOVE_CHANCE:
+        say(f"{source} matches its references no better than others; check the order of its lines.")
+
+
+def share_of_lines(texts: list[str]) -> dict[str, float]:
+    """For each character and each word, the share of the lines that have it, the highest first."""
+    counts: Counter[str] = Counter()
+    for text in texts:
+        line = UNSPACED.sub(" ", normalise(text).replace("<unk>", " "))
+        words = line.split()
+        counts.update(sorted({*words, *"".join(words)}))
+    return {piece: count / len(texts) for piece, count in counts.most_common()}

@@ -1,0 +1,121 @@
+"""Files to score that are each fine, and do not belong together."""
+
+import gzip
+import pickle
+import random
+
+import pytest
+from helpers import call, refusal
+from test_scores import TRUE, scored, write_rows, written
+
+import evaluate
+
+WORDS = [
+    "regen",
+    "schnee",
+    "wind",
+    "sonne",
+    "nebel",
+    "morgen",
+    "heute",
+    "küste",
+    "berge",
+    "süden",
+    "norden",
+    "kalt",
+    "warm",
+]
+MANY = [" ".join(random.Random(n).choices(WORDS, k=8)) for n in range(40)]
+
+
+def flags_for(folder, hypotheses, references):
+    hyp = written(folder / "hyp.txt", hypotheses)
+    ref = written(folder / "ref.txt", references)
+    return ["--json", "--hyp", hyp, "--ref", ref]
+
+
+@pytest.mark.parametrize(
+    "one, other, are_same",
+    [
+        ("test/{}", "dev/{}", False),
+        ("/data/test/{}.mp4", "val/{}", False),
+        ("anna/{}.mp4", "bert/{}.mp4", False),
+        ("test/anna/{}", "test/bert/{}", False),
+        ("val/{}", "dev/{}", True),
+        ("test/{}", "videos/{}.mp4", True),
+        ("/home/test/{}", "D:\\data\\test\\{}.mp4", True),
+        ("/data/anna/{}.mp4", "anna/{}", True),
+        ("anna/{}.mp4", "{}", True),
+    ],
+)
+def test_clips_in_other_folders_are_other_clips(tmp_path, capsys, one, other, are_same):
+    hypotheses = [f"{one.format(n)}\t{text}" for n, text in enumerate(TRUE)]
+    references = [f"{other.format(n)}\t{text}" for n, text in enumerate(TRUE)]
+    flags = flags_for(tmp_path, hypotheses[::-1], references)
+    if are_same:
+        assert scored(capsys, *flags)["bleu4"] == pytest.approx(100)
+    else:
+        assert "the files name the clips" in refusal(evaluate, *flags)
+
+
+def test_a_final_period_on_one_side_needs_the_flag(tmp_path, capsys):
+    ended = [f"{text} ." for text in TRUE]
+    for sides in ((ended, TRUE), (TRUE, ended)):
+        flags = flags_for(tmp_path, *sides)
+        assert "add --period" in refusal(evaluate, *flags)
+        assert scored(capsys, *flags, "--period")["bleu4"] == pytest.approx(100)
+    attached = [f"{text}." for text in TRUE]
+    assert scored(capsys, *flags_for(tmp_path, ended, attached))["bleu4"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize(
+    "hypotheses, doubt",
+    [
+        (MANY, ""),
+        ([text.replace("regen", "<unk>") for text in MANY], ""),
+        ([text.replace("ü", "?") for text in MANY], "have '?', and no reference has"),
+        ([f"sos {text}" for text in MANY], "have 'sos', and no reference has"),
+        (MANY[1:] + MANY[:1], "check the order"),
+    ],
+)
+def test_a_doubt_is_named(tmp_path, capsys, hypotheses, doubt):
+    call(evaluate, *flags_for(tmp_path, hypotheses, MANY))
+    said = capsys.readouterr().err
+    assert doubt in said and bool(said) == bool(doubt)
+
+
+def test_a_tokenizers_marks_on_both_sides_never_count_as_matches(tmp_path):
+    rows = [(f"de_DE {text}", f"de_DE {text} morgen") for text in TRUE]
+    write_rows(tmp_path / "both.csv", ("ours", "true"), *rows)
+    hyp = ["--hyp", tmp_path / "both.csv", "--hyp-column", "ours"]
+    ref = ["--ref", tmp_path / "both.csv", "--ref-column", "true"]
+    assert "codes such as 'de_DE'" in refusal(evaluate, *hyp, *ref)
+
+
+def test_a_flag_that_cannot_be_followed_is_refused(tmp_path, capsys):
+    labels = {f"clip{n}": {"text": text, "gloss": "REGEN"} for n, text in enumerate(TRUE)}
+    (tmp_path / "labels.dev").write_bytes(gzip.compress(pickle.dumps(labels)))
+    write_rows(tmp_path / "dev.csv", ("video", "text"), *enumerate(TRUE))
+    hyp = ["--json", "--hyp", written(tmp_path / "hyp.txt", TRUE)]
+    for name in ("dev.csv", "labels.dev"):
+        flags = [*hyp, "--ref", tmp_path / name]
+        assert "named for the dev split" in refusal(evaluate, *flags, "--split", "test")
+        assert scored(capsys, *flags, "--split", "val")["sentences"] == 3
+    assert "only its field text" in refusal(evaluate, *flags, "--ref-column", "gloss")
+    assert "only its field text" in refusal(evaluate, *flags, "--columns", "text=gloss")
+
+
+def test_naming_a_layouts_own_column_changes_nothing(tmp_path, capsys):
+    rows = [(f"clip{n}", f"clip{n}/1/*.png", text) for n, text in enumerate(TRUE)]
+    write_rows(tmp_path / "ref.csv", ("name", "video", "translation"), *rows)
+    hyp = written(tmp_path / "hyp.txt", [f"{name}\t{text}" for name, _, text in rows])
+    flags = ["--json", "--hyp", hyp, "--ref", tmp_path / "ref.csv"]
+    assert scored(capsys, *flags, "--ref-column", "translation") == scored(capsys, *flags)
+
+
+def test_an_empty_translation_counts_in_a_table_of_one_column(tmp_path, capsys):
+    texts = [TRUE[0], "", TRUE[2]]
+    flags = flags_for(tmp_path, texts, TRUE)
+    write_rows(tmp_path / "hyp.csv", ["ours"], *zip(texts))
+    as_table = scored(capsys, *flags, "--hyp", tmp_path / "hyp.csv", "--hyp-column", "ours")
+    assert as_table == scored(capsys, *flags)
