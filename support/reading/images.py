@@ -20,7 +20,8 @@ MAX_PIXELS = 8192 * 8192
 INTEGER = re.compile(r"[0-9]+")
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 COUNTED = re.compile(r"(.*[^0-9.])([0-9]+)\.\w+")  # take2_001.png has take2_ and the count 001
-TIMECODE = re.compile(r"(?<![0-9])[0-9]{2}([^0-9])[0-9]{2}\1[0-9]+\.\w+$")  # minute_second_frame
+# A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
+TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d|\d{8}\D?\d{6})\D\d+\.\w+$")
 HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")  # of a counter, a date or a clock
 MAX_COUNT_STEP = 7  # a last number that rises by more is in milliseconds
 
