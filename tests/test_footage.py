@@ -128,11 +128,14 @@ def with_clap(content, width, height, right, down):
         (["00", "01", "0000", "0001"], "has both 00.png and 0000.png"),
         (["IMG_9998", "IMG_9999", "IMG_0001", "IMG_0002"], "is IMG_0001.png after"),
         (["23-59-58", "23-59-59", "00-00-00"], "is 00-00-00.png after"),
+        (["x90_0", "x70_1", "x95_2", "x80_3"], "give two orders"),
+        (["one", "two", "three"], "no numbers"),
+        (["0_x90", "1_x70", "2_x95", "3_x80"], None),
         (["125958", "125959", "130000"], None),
         (["0", "40", "80"], None),
     ],
 )
-def test_numbers_that_repeat_or_run_over_give_no_order(tmp_path, names, cause):
+def test_frames_without_a_clear_order_are_refused(tmp_path, names, cause):
     for t, name in enumerate(names):
         Image.fromarray(numbered(t)).save(tmp_path / f"{name}.png")
     if cause is None:

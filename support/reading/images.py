@@ -23,6 +23,7 @@ COUNTED = re.compile(r"(.*[^0-9.])([0-9]+)\.\w+")  # take2_001.png has take2_ an
 # A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
 TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d|\d{8}\D?\d{6})\D\d+\.\w+$")
 HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")  # of a counter, a date or a clock
+MAX_COUNT_BY_CHANCE = 3  # so few numbers may be consecutive without being a count
 MAX_COUNT_STEP = 7  # a last number that rises by more is in milliseconds
 
 
@@ -88,17 +89,26 @@ def check_is_one_clip(folder: Path, names: list[str]) -> None:
 
 
 def check_order_is_clear(folder: Path, names: list[str]) -> None:
-    """Refuse a number that two frames have, or one that has run over, as from 9999 to 0001."""
+    """Refuse numbers that are absent, repeat, disagree, or run over as from 9999 to 0001."""
     advice = "keep one clip's frames, and number them 1, 2, 3"
     numbers = [[int(digits) for digits in INTEGER.findall(name)] for name in names]
     if not numbers[0]:
-        return
+        raise UserError(f"the pictures in {folder} have no numbers to order them by; {advice}.")
     for i in range(1, len(names)):
         if numbers[i - 1] == numbers[i]:
             raise UserError(f"{folder} has both {names[i - 1]} and {names[i]}; {advice}.")
 
+    # In x90_frame2.png, another number stands before the count.
+    columns = list(zip(*numbers, strict=True))
+    for column in columns:
+        is_a_count = sorted(column) == list(range(min(column), min(column) + len(column)))
+        is_shuffled = list(column) != sorted(column) and not TIMECODE.search(names[0])
+        if is_a_count and is_shuffled and len(names) > MAX_COUNT_BY_CHANCE:
+            cause = f"the numbers in names such as {names[0]} give two orders for {folder}"
+            raise UserError(f"{cause}; {advice}.")
+
     # The frames are sorted by the first number that changes. After it runs over, it has one leap.
-    leading = next(column for column in zip(*numbers, strict=True) if column[0] != column[-1])
+    leading = next(column for column in columns if column[0] != column[-1])
     leap = max(after - before for before, after in pairwise(leading))
     other_steps = leading[-1] - leading[0] - leap
     has_both_ends = leading[0] <= 1 and HIGHEST.fullmatch(str(leading[-1]))

@@ -21,6 +21,7 @@ from support.reading.images import MAX_PIXELS
 VIDEO_SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".gif"),
     *(".mpg", ".mpeg", ".vob", ".ts", ".mts", ".m2ts", ".wmv", ".asf", ".flv", ".ogv", ".mxf"),
+    *(".qt", ".3g2", ".f4v", ".divx", ".mpe", ".m2t", ".mod", ".tod"),
 )
 # FFmpeg's names for those. It would read playlists too, which could open other files or URLs.
 CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
