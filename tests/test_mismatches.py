@@ -119,3 +119,27 @@ def test_an_empty_translation_counts_in_a_table_of_one_column(tmp_path, capsys):
     write_rows(tmp_path / "hyp.csv", ["ours"], *zip(texts))
     as_table = scored(capsys, *flags, "--hyp", tmp_path / "hyp.csv", "--hyp-column", "ours")
     assert as_table == scored(capsys, *flags)
+
+
+@pytest.mark.parametrize("line", [f"b {TRUE[1]}", TRUE[1], "今天下雨了"])
+def test_a_line_without_its_tab_is_no_empty_translation(tmp_path, capsys, line):
+    lines = [f"a\t{TRUE[0]}", line, f"c\t{TRUE[2]}"]
+    assert "a name and a tab" in refusal(evaluate, *flags_for(tmp_path, lines, TRUE))
+    lines[1] = "b"
+    assert scored(capsys, *flags_for(tmp_path, lines, TRUE))["rouge_l"] == pytest.approx(200 / 3)
+
+
+def test_no_sentence_gets_a_second_period(tmp_path):
+    attached = [f"{text}." for text in TRUE]
+    for sides in ((attached, TRUE), (TRUE, attached)):
+        assert "add a second" in refusal(evaluate, *flags_for(tmp_path, *sides), "--period")
+
+
+def test_a_table_is_scored_one_split_at_a_time(tmp_path, capsys):
+    rows = zip(TRUE, TRUE, ["train", "test", "test"], strict=True)
+    write_rows(tmp_path / "all.csv", ("ours", "true", "split"), *rows)
+    flags = ["--json", "--hyp", tmp_path / "all.csv", "--hyp-column", "ours"]
+    flags += ["--ref", tmp_path / "all.csv", "--ref-column", "true"]
+    assert "holds test and train; choose one" in refusal(evaluate, *flags)
+    assert "no dev rows" in refusal(evaluate, *flags, "--split", "val")
+    assert scored(capsys, *flags, "--split", "test")["sentences"] == 2

@@ -19,6 +19,7 @@ from support.runs.seen import Seen
 from support.runs.settings import settle_evaluation
 from support.scoring import report
 from support.scoring.archive import keep_earlier_result
+from support.scoring.mismatches import check_period_can_be_added
 from support.scoring.pairing import Sentences
 from support.scoring.results import Provenance, Result
 from support.scoring.text import Convention
@@ -41,6 +42,8 @@ class Evaluation[Options: EvaluationOptions]:
         texts = [clip.text for clip in self.clips]
         names = [clip.name for clip in self.clips]
         self.references = Sentences(texts, names, f"the {self.split} split")
+        if self.args.period:
+            check_period_can_be_added(texts, self.references.source)
 
     def load_network(self) -> tuple[MMSLT, Tokenizer]:
         clips = f"{len(self.clips)} {self.split} clips of {self.args.data}"

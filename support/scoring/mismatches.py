@@ -22,6 +22,14 @@ def check_periods_agree(one: list[str], other: list[str], source: str) -> None:
             raise UserError(f"{cause}; add --period, or remove those.")
 
 
+def check_period_can_be_added(texts: list[str], source: str) -> None:
+    """With --period, "rain." would become "rain. .", while "rain ." stays as it is."""
+    attached = [text for text in texts if text.endswith(".") and not text.endswith(" .")]
+    if len(attached) > len(texts) / 2:
+        cause = f"the sentences of {source} end in a period, and --period would add a second"
+        raise UserError(f"{cause}; leave out the flag, or remove those periods.")
+
+
 def mention_doubts(hypotheses: list[str], references: list[str], source: str) -> None:
     """A poor system can show either sign, and its score is then right. So neither is refused."""
     if len(references) >= MIN_SENTENCES:

@@ -12,7 +12,11 @@ from support.errors import UserError
 from support.files import read_text
 from support.options import EvaluationOptions
 from support.reading import annotations, tables
-from support.scoring.mismatches import check_periods_agree, mention_doubts
+from support.scoring.mismatches import (
+    check_period_can_be_added,
+    check_periods_agree,
+    mention_doubts,
+)
 from support.scoring.not_words import LABEL, check_no_codes, check_only_words, codes_in
 from support.scoring.pairing import (
     Sentences,
@@ -71,6 +75,8 @@ def in_order_of(
     check_no_codes(references.texts, references.source, expected=len(codes_in(texts)))
 
     if args.period:
+        check_period_can_be_added(texts, found.source)
+        check_period_can_be_added(references.texts, references.source)
         mention_doubts(with_period(texts), with_period(references.texts), found.source)
     else:
         check_periods_agree(texts, references.texts, found.source)
@@ -105,6 +111,7 @@ def read_lines(path: Path, lines: list[str]) -> Sentences:
     names = None
     filled = [line for line in lines if line.strip()]
     if has_names(filled):
+        check_no_separator_is_missing(path, filled)
         pairs = [name_and_text(line) for line in filled]
         names = [name.strip() for name, _ in pairs]
         lines = [text for _, text in pairs]
@@ -165,7 +172,7 @@ def read_column(
     path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions, flag: str
 ) -> Sentences:
     rows = annotations.read_rows(path, wanted)
-    rows = [row for row in rows if is_in_split(row, args.split_name)]
+    rows = rows_of_split(rows, args.split_name, path)
 
     header = tables.find_header(lines, wanted)
     assert header is not None  # or the rows would have been refused
@@ -229,10 +236,20 @@ def from_rows(rows: list[annotations.Row], path: Path) -> Sentences:
     return Sentences([row.text for row in rows], names if any(names) else None, str(path))
 
 
-def is_in_split(row: annotations.Row, split: str | None) -> bool:
-    if split is None or row.split is None:
-        return True
-    return split_named(row.split, row.where) == split
+def rows_of_split(
+    rows: list[annotations.Row], split: str | None, path: Path
+) -> list[annotations.Row]:
+    """A table with a column of splits is scored one split at a time."""
+    present = sorted({row.split.lower() for row in rows if row.split})
+    if split is None and len(present) > 1:
+        raise UserError(f"{path} holds {' and '.join(present)}; choose one with --split.")
+    if split is None or not present:
+        return rows
+
+    chosen = [row for row in rows if split_named(row.split or "", row.where) == split]
+    if not chosen:
+        raise UserError(f"{path} has no {split} rows, only {' and '.join(present)}.")
+    return chosen
 
 
 def has_names(lines: list[str]) -> bool:
@@ -246,6 +263,20 @@ def has_names(lines: list[str]) -> bool:
     anything_follows = any(after.strip() for _, after in pairs)
     looks_like_sentences = any(" " in before for before, _ in pairs)
     return anything_follows or not looks_like_sentences
+
+
+def check_no_separator_is_missing(path: Path, lines: list[str]) -> None:
+    """A line without one is taken for a name. So it must be like the names of the other lines."""
+    names = [name_and_text(line)[0] for line in lines if SEPARATOR.search(line)]
+    most_words = max(len(name.split()) for name in names)
+    may_be_like_sentences = any(is_like_a_sentence(name) for name in names)
+    for line in lines:
+        if SEPARATOR.search(line):
+            continue
+        is_sentence = is_like_a_sentence(line) and not may_be_like_sentences
+        if is_sentence or len(line.split()) > most_words:
+            cause = f"most lines of {path} have a name and a tab, and {line.strip()[:60]!r} has not"
+            raise UserError(f"{cause}; give them to every line, or to none.")
 
 
 def name_and_text(line: str) -> tuple[str, str]:
