@@ -55,8 +55,7 @@ def inputs(tmp_path_factory):
 def out(inputs, tmp_path):
     """A run's folder, with the descriptions in it."""
     shutil.copytree(inputs / "descriptions", tmp_path / "run/descriptions")
-    yield tmp_path / "run"
-    shutil.rmtree(tmp_path)  # checkpoints are large
+    return tmp_path / "run"
 
 
 @pytest.fixture(scope="session")
