@@ -1,6 +1,7 @@
 """Files to score that are each fine, and do not belong together."""
 
 import gzip
+import json
 import pickle
 import random
 
@@ -65,7 +66,19 @@ def test_a_final_period_on_one_side_needs_the_flag(tmp_path, capsys):
         assert "add --period" in refusal(evaluate, *flags)
         assert scored(capsys, *flags, "--period")["bleu4"] == pytest.approx(100)
     attached = [f"{text}." for text in TRUE]
-    assert scored(capsys, *flags_for(tmp_path, ended, attached))["bleu4"] == pytest.approx(100)
+    call(evaluate, *flags_for(tmp_path, ended, attached))
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["bleu4"] == pytest.approx(100)
+    assert "lowers ROUGE-L" in printed.err
+
+
+def test_references_without_names_may_follow_the_other_system(tmp_path, capsys):
+    named = [f"{random.Random(n).getrandbits(32):x}.mp4\t{text}" for n, text in enumerate(MANY)]
+    swapped = named[10:20] + named[:10] + named[20:]
+    flags = [*flags_for(tmp_path, swapped, MANY), "--compare", written(tmp_path / "b.txt", named)]
+    assert "two orders" in refusal(evaluate, *flags)
+    flags = [*flags_for(tmp_path, named, MANY), "--compare", written(tmp_path / "b.txt", swapped)]
+    assert scored(capsys, *flags)["bleu4"] == pytest.approx(100)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +88,9 @@ def test_a_final_period_on_one_side_needs_the_flag(tmp_path, capsys):
         ([text.replace("regen", "<unk>") for text in MANY], ""),
         ([text.replace("ü", "?") for text in MANY], "have '?', and no reference has"),
         ([f"sos {text}" for text in MANY], "have 'sos', and no reference has"),
-        (MANY[1:] + MANY[:1], "check the order"),
+        (MANY[20:] + MANY[:20], "no better than others"),
+        (MANY[:30] + MANY[31:38] + [MANY[0]] + MANY[38:], "From about sentence 31"),
+        (MANY[:4] + ["", ""] + MANY[4:12] + MANY[14:], "From about sentence 7"),
     ],
 )
 def test_a_doubt_is_named(tmp_path, capsys, hypotheses, doubt):

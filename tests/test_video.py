@@ -242,15 +242,58 @@ def test_an_animated_picture_is_no_frame(tmp_path, suffix):
         list(read_frames(*open_clips([tmp_path])))
 
 
-def test_the_default_track_is_the_video(tmp_path):
-    with av.open(tmp_path / "two.mkv", "w") as container:
+def write_two_tracks(path, second_is_default):
+    with av.open(path, "w") as container:
         streams = [container.add_stream("libx264", 25, width=n, height=n) for n in (16, 32)]
-        streams[1].disposition = av.stream.Disposition.default.value
+        if second_is_default:
+            streams[1].disposition = av.stream.Disposition.default.value
         for _ in range(3):
             for stream in streams:
                 picture = np.zeros((stream.cctx.height, stream.cctx.width, 3), np.uint8)
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
         for stream in streams:
             container.mux(stream.encode())
-    [frame] = read_frames(*open_clips([tmp_path / "two.mkv"]), [0])
-    assert frame.shape == (32, 32, 3)
+    return path
+
+
+def test_the_default_track_is_the_video(tmp_path):
+    assert read(write_two_tracks(tmp_path / "a.mkv", True)).shape == (3, 32, 32, 3)
+    for name in ("b.mkv", "b.ts"):
+        with pytest.raises(UserError, match="several video tracks"):
+            read(write_two_tracks(tmp_path / name, False))
+
+
+@pytest.mark.parametrize("packing, is_flat", [(3, False), (4, False), (6, True)])
+def test_a_3d_video_is_refused(tmp_path, packing, is_flat):
+    with av.open(tmp_path / "a.mp4", "w") as container:
+        options = {"x264opts": f"frame-packing={packing}"}
+        stream = container.add_stream("libx264", 25, options, width=64, height=48)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(BASE)) + stream.encode())
+    if is_flat:
+        assert len(read(tmp_path / "a.mp4")) == 1
+    else:
+        with pytest.raises(UserError, match="3D video"):
+            read(tmp_path / "a.mp4")
+
+
+@pytest.mark.parametrize(
+    "name, is_a_frame",
+    [
+        ("f3.JFIF", True),
+        ("f3.png.part", True),
+        (".f3.png.icloud", True),
+        ("f2.png.json", False),
+        ("._f3.png", False),
+        ("f3.json", False),
+        ("cover.heic", False),
+    ],
+)
+def test_no_frame_is_left_out_for_its_suffix(tmp_path, name, is_a_frame):
+    for n in (1, 2, 4):
+        Image.fromarray(BASE).save(tmp_path / f"f{n}.png")
+    (tmp_path / name).touch()
+    if is_a_frame:
+        with pytest.raises(UserError, match="is named like a frame"):
+            read(tmp_path)
+    else:
+        assert len(read(tmp_path)) == 3

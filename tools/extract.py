@@ -32,7 +32,7 @@ from support.runs.feature_folder import FeatureFolder
 from support.runs.network import check_backbone
 from support.runs.settings import inherit_data
 from support.runs.training_data import typical_rate
-from support.speed.chunks import InChunks
+from support.speed.inference import chunked
 
 MAX_FRAMES = 4092  # of a clip. mBART can translate no longer one.
 
@@ -153,7 +153,7 @@ def extract(
     psi_vis: VisualEncoder, config: Config, clips: list[Clip], folder: FeatureFolder, args: Options
 ) -> None:
     """Eq. (1)'s V for each clip, from the frames as translation loads them."""
-    psi_vis.backbone = InChunks(psi_vis.backbone)
+    chunked(psi_vis)
     psi_vis.to(ranks.device()).eval()
 
     groups = [[i] for i in range(len(clips))]

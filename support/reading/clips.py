@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from support.errors import UserError, first_line
-from support.reading import arrays, images, video
+from support.reading import arrays, frame_order, images, video
 from support.reading.file_cache import FileCache
 from support.reading.video import WHOLE, Span
 
@@ -154,14 +154,14 @@ def folder_paths(entry: Entry, cache: FileCache) -> list[str]:
     """Those of a folder's frames. To put them in order is slow, and only a part needs it now."""
     folder = entry.path
     if entry.span is None:
-        return [f"{folder}/{name}" for name in sorted(images.frame_names(folder))]
+        return [f"{folder}/{name}" for name in sorted(frame_order.frame_names(folder))]
     if not entry.fps:
         raise UserError(f"{folder} is a folder of frames, so its start and end need --fps.")
 
     def in_order() -> list[str]:
-        paths = images.frame_files(folder)
+        paths = frame_order.frame_files(folder)
         if paths:
-            images.check_evenly_numbered(paths)
+            frame_order.check_evenly_numbered(paths)
         return paths
 
     return cache.once(("frames", folder), in_order)
@@ -216,7 +216,7 @@ def with_checksums(clip: Clip, paths: list[str], cache: FileCache) -> Clip:
     """They are of all the bytes of its files, so renaming or copying the clip keeps them."""
 
     def hash_files() -> bytes:
-        in_order = images.frame_files(clip.path) if clip.path.is_dir() else paths
+        in_order = frame_order.frame_files(clip.path) if clip.path.is_dir() else paths
         # Many at once, because on a network disk the time goes in waiting for each file.
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(file_digest, in_order))
@@ -260,7 +260,7 @@ def read_features(clip: Clip, indices: Sequence[int]) -> np.ndarray:
 
 
 def read_from_folder(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
-    paths = clip.files or images.frame_files(clip.path)
+    paths = clip.files or frame_order.frame_files(clip.path)
     if len(paths) < clip.frames:
         raise UserError(f"{clip.path} has lost frames since it was opened.")
     for t in indices:

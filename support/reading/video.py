@@ -26,6 +26,8 @@ VIDEO_SUFFIXES = (
 # FFmpeg's names for those. It would read playlists too, which could open other files or URLs.
 CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
+SIDE_BY_SIDE = 1
+TOP_AND_BOTTOM = 2
 
 
 class Span(NamedTuple):
@@ -115,7 +117,7 @@ def from_first_key_frame(video: Video) -> Iterator[av.Packet]:
 
 
 def find_stream(container: InputContainer, path: Path, options: dict[str, str]) -> VideoStream:
-    """The video stream that a player shows: the default one, or the first, but no cover."""
+    """The video stream that a player shows: the first default one, but no cover."""
     streams = []
     for stream in container.streams.video:
         if stream.disposition.attached_pic not in stream.disposition:
@@ -127,7 +129,11 @@ def find_stream(container: InputContainer, path: Path, options: dict[str, str]) 
             counts = Counter(packet.stream_index for packet in packets if packet.size)
         streams = [stream for stream in streams if counts[stream.index] > 1] or streams
 
-    streams.sort(key=lambda stream: stream.disposition.default not in stream.disposition)
+    if len(streams) > 1:
+        streams = [stream for stream in streams if stream.disposition.default in stream.disposition]
+        if not streams:  # some players would take the first, and others the largest
+            cause = f"{path} has several video tracks, and marks none as the default"
+            raise UserError(f"{cause}; keep one, as `ffmpeg -i IN -map 0:v:0 -c copy OUT` does.")
     if not streams or not streams[0].time_base or not streams[0].cctx:
         raise UserError(f"{path} holds no video, or is truncated.")
     return streams[0]
@@ -146,6 +152,7 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
             if span and time < previous_time:
                 raise cannot_be_cut(path)
             previous_time = time
+            check_has_one_view(frame, path)
 
             # In MPEG's streams only the codec tells, as television switches between 4:3 and 16:9.
             pixel_aspect = video.stream.sample_aspect_ratio
@@ -157,6 +164,14 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
             if new_matrix:
                 matrix = bytes(new_matrix)
             yield Frame(time, frame, pictures.Display(pixel_aspect, margins, matrix))
+
+
+def check_has_one_view(frame: av.VideoFrame, path: Path) -> None:
+    """The middle of a 3D video's frame is the seam between its two pictures."""
+    stereo = frame.side_data.get("STEREO3D")  # FFmpeg's AVStereo3D, which starts with the layout
+    if stereo and bytes(stereo)[0] in (SIDE_BY_SIDE, TOP_AND_BOTTOM):
+        advice = "keep one, with FFmpeg's filter stereo3d"
+        raise UserError(f"{path} is a 3D video, with a picture for each eye; {advice}.")
 
 
 def decode_packets(video: Video, path: Path) -> Iterator[av.VideoFrame]:

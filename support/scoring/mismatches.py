@@ -1,5 +1,6 @@
 """Signs that two files of sentences do not belong together, though each is fine on its own."""
 
+import re
 from collections import Counter
 
 from support.console import say
@@ -10,6 +11,10 @@ from support.scoring.text import UNSPACED, normalise
 MIN_SENTENCES = 20  # fewer show nothing by their shares
 SAMPLE = 200  # the last sentences, as a line lost anywhere puts those out of step
 ABOVE_CHANCE = 1  # points of chrF
+SHIFTS = (1, -1, 2, -2)  # lines
+# For the share of words that two sentences have in common:
+MIN_GAIN = 0.1  # on each line, by a shift
+MIN_TOTAL_GAIN = 1.5  # beyond that, over a stretch of lines
 
 
 def check_periods_agree(one: list[str], other: list[str], source: str) -> None:
@@ -31,10 +36,51 @@ def check_period_can_be_added(texts: list[str], source: str) -> None:
 
 
 def mention_doubts(hypotheses: list[str], references: list[str], source: str) -> None:
-    """A poor system can show either sign, and its score is then right. So neither is refused."""
+    """A system's faults can look like these, and its score is then right. So none is refused."""
+    mention_punctuation(hypotheses, references, source)
+    mention_shift(hypotheses, references, source)
     if len(references) >= MIN_SENTENCES:
         mention_foreign_piece(hypotheses, references, source)
         mention_chance(hypotheses[-SAMPLE:], references[-SAMPLE:], source)
+
+
+def mention_punctuation(hypotheses: list[str], references: list[str], source: str) -> None:
+    """BLEU's tokenizer splits "you." into "you .", and ROUGE-L splits only at spaces."""
+    for one, other in ((hypotheses, references), (references, hypotheses)):
+        apart = sum(bool(re.search(r" [.,]( |$)", text)) for text in one)
+        attached = sum(bool(re.search(r"\w[.,]( |$)", text)) for text in other)
+        if min(apart, attached) > len(one) / 2:
+            cause = f"Of {source} and the references, only one has spaces before punctuation"
+            say(f"{cause}, which lowers ROUGE-L; write both alike.")
+            return
+
+
+def mention_shift(hypotheses: list[str], references: list[str], source: str) -> None:
+    """A line that is lost in one place, and added in another, puts those between out of step."""
+    ours = [words_of(text) for text in hypotheses]
+    theirs = [words_of(text) for text in references]
+    for shift in SHIFTS:
+        first = 0  # of a stretch of lines that gain by the shift
+        total = 0.0
+        for i in range(max(0, -shift), min(len(ours), len(ours) - shift)):
+            if total <= 0:
+                first = i
+                total = 0.0
+            total += overlap(ours[i], theirs[i + shift]) - overlap(ours[i], theirs[i]) - MIN_GAIN
+            if total > MIN_TOTAL_GAIN:
+                cause = f"From about sentence {first + 1}, {source} matches nearby references"
+                say(f"{cause} better than its own; check the order of its lines.")
+                return
+
+
+def words_of(text: str) -> set[str]:
+    """Each character of a script without spaces counts as one."""
+    return set(UNSPACED.sub(r" \g<0> ", text.lower()).split())
+
+
+def overlap(one: set[str], other: set[str]) -> float:
+    """From 0 to 1."""
+    return 2 * len(one & other) / max(1, len(one) + len(other))
 
 
 def mention_foreign_piece(hypotheses: list[str], references: list[str], source: str) -> None:

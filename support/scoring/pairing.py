@@ -21,6 +21,7 @@ class Sentences:
     source: str  # for messages
     blank_lines: frozenset[int] = frozenset()  # those that were taken out of a file of references
     names_are_guessed: bool = False  # they are whatever stands before a tab, under no header
+    names_come_from: str | None = None  # another file, whose lines are taken to be in this order
     column: str | None = None  # that of the sentences, if the file is a table
     has_other_columns: bool = False  # which were not read
     may_have_names: bool = False  # in one of those
@@ -51,11 +52,27 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
             full_names = dict(zip(found, hypotheses.names, strict=True))
             for name, full_name in zip(wanted, references.names, strict=True):
                 check_folders_agree(full_names[name], full_name)
-            return [by_name[name] for name in wanted]
+            in_their_order = [by_name[name] for name in wanted]
+            check_borrowed_names_fit(hypotheses, in_their_order, references)
+            return in_their_order
 
     odd_name = min(set(found) ^ set(wanted), default="a repeated name")
     both = f"{hypotheses.source} and {references.source}"
     raise UserError(f"{both} do not list the same clips ({odd_name}).")
+
+
+def check_borrowed_names_fit(found: Sentences, by_name: list[str], references: Sentences) -> None:
+    """References without names may be in the order of --compare, and not in that of --hyp."""
+    if references.names_come_from and is_clearly_better(found.texts, by_name, references.texts):
+        cause = f"{references.names_come_from} and {found.source} list the clips in two orders"
+        cause += f", and {references.source} seems to follow the second"
+        raise UserError(f"{cause}; put all three in one order, or give all the clips' names.")
+
+
+def is_clearly_better(one: list[str], other: list[str], references: list[str]) -> bool:
+    if one == other:
+        return False
+    return chrf.of_corpus(one, references) > chrf.of_corpus(other, references) + CLEARLY_BETTER
 
 
 def check_folders_agree(one: str, other: str) -> None:
@@ -119,10 +136,7 @@ def check_sorting_does_not_help(hypotheses: Sentences, references: Sentences) ->
     by_number = sorted(rows, key=lambda row: with_numbers_padded(row[0]))
     for order in (as_text, by_number):
         texts = [text for _, text in order]
-        if texts == named.texts:
-            continue
-        gain = chrf.of_corpus(texts, nameless.texts) - chrf.of_corpus(named.texts, nameless.texts)
-        if gain > CLEARLY_BETTER:
+        if is_clearly_better(texts, named.texts, nameless.texts):
             cause = f"{named.source} would match {nameless.source} better if it were sorted by name"
             raise UserError(f"{cause}; put both in one order, or give both the clips' names.")
 

@@ -40,11 +40,13 @@ SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     """The hypotheses of --hyp, in the order of the references, and the references of --ref."""
     references = as_references(read_sentences("ref", args))
+    if args.period:
+        check_period_can_be_added(references.texts, references.source)
     hypotheses = read_sentences("hyp", args)
     texts = in_order_of(references, hypotheses, "hyp", args)
 
     if hypotheses.names and not references.names:  # --compare can then be paired by them
-        references = replace(references, names=hypotheses.names)
+        references = replace(references, names=hypotheses.names, names_come_from=hypotheses.source)
     check_no_clip_is_repeated(references)
     return texts, references
 
@@ -76,7 +78,6 @@ def in_order_of(
 
     if args.period:
         check_period_can_be_added(texts, found.source)
-        check_period_can_be_added(references.texts, references.source)
         mention_doubts(with_period(texts), with_period(references.texts), found.source)
     else:
         check_periods_agree(texts, references.texts, found.source)
@@ -179,9 +180,8 @@ def read_column(
     unread = tables.unread_columns(path, lines, header)
     has_other_columns = len(unread) > 0
 
-    is_named_for_a_split = re.search(SPLIT_WORDS, path.name.lower())
     may_hide_splits = has_other_columns and "split" not in header.positions
-    if args.split and flag == "ref" and may_hide_splits and not is_named_for_a_split:
+    if args.split and flag == "ref" and may_hide_splits and not splits_in_name(path):
         advice = "name it with --columns split=A, or leave out --split"
         raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
 
@@ -210,10 +210,15 @@ def typed_text_column(args: EvaluationOptions) -> str | None:
     return annotations.parse_columns(args.columns or "").get("text")
 
 
+def splits_in_name(path: Path) -> set[str]:
+    """val_2024.csv has dev, and latest.csv has none."""
+    words = re.findall("[a-z]+", path.name.lower())
+    return {split_named(word, path.name) for word in words if re.fullmatch(SPLIT_WORDS, word)}
+
+
 def check_is_named_for(split: str | None, path: Path) -> None:
     """--split cannot take the test rows from dev.csv."""
-    words = re.findall("[a-z]+", path.name.lower())
-    named = {split_named(word, path.name) for word in words if re.fullmatch(SPLIT_WORDS, word)}
+    named = splits_in_name(path)
     if split and named and split not in named:
         raise UserError(f"{path} is named for the {min(named)} split, and --split is {split}.")
 

@@ -1,0 +1,160 @@
+"""Folders of frames: which files are the frames, and in what order."""
+
+import os
+import re
+from decimal import Decimal
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from support.errors import UserError
+from support.reading.images import IMAGE_SUFFIXES
+
+INTEGER = re.compile(r"[0-9]+")
+DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+COUNTED = re.compile(r"(.*[^0-9.])([0-9]+)\.\w+")  # take2_001.png has take2_ and the count 001
+# A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
+TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d|\d{8}\D?\d{6})\D\d+\.\w+$")
+HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")  # of a counter, a date or a clock
+MAX_COUNT_BY_CHANCE = 3  # so few numbers may be consecutive without being a count
+MAX_COUNT_STEP = 7  # a last number that rises by more is in milliseconds
+RENUMBER = "keep one clip's frames, and number them 1, 2, 3"
+
+# What may stand in a frame's place: 5.heic, or an unfinished copy like 5.png.part or .5.png.icloud.
+OTHER_FORMATS = "jfif|jpe|avif|heic|heif|jxl|jp2|ppm|pgm|tga|exr|dpx"
+UNREADABLE = re.compile(rf"\.?(.*?)\.({OTHER_FORMATS}|(png|jpe?g|bmp|webp|tiff?)\.\w+)")
+
+
+def frame_names(folder: Path) -> list[str]:
+    """A folder's frames, unsorted, without hidden files or a cover among numbered pictures."""
+    names = []
+    other_names = []
+    for name in os.listdir(folder):
+        if not name.startswith(".") and name.lower().endswith(IMAGE_SUFFIXES):
+            names.append(name)
+        else:
+            other_names.append(name)
+
+    # A name's pattern has a slash for each number, as in "images/.png". A data set has a million
+    # names, so one substitution does a whole folder. No name can hold a slash or a NUL.
+    patterns = INTEGER.sub("/", "\0".join(names).lower()).split("\0")
+    series = {pattern.rpartition(".")[0] for pattern in set(patterns) if "/" in pattern}
+    if not series:
+        return names
+    if len(series) > 1:
+        examples = ", ".join(sorted(series)[:2]).replace("/", "N")
+        cause = f"{folder} holds more than one series of frames ({examples})"
+        raise UserError(f"{cause}; keep one, or number one clip's frames 1, 2, 3.")
+    frames = [name for name, pattern in zip(names, patterns, strict=True) if "/" in pattern]
+
+    has_several_suffixes = len(set(patterns)) > 1
+    if has_several_suffixes and len({name.rpartition(".")[0] for name in frames}) < len(frames):
+        raise UserError(f"{folder} holds the same frame in two formats; keep one.")
+    if other_names:
+        check_no_frame_is_left_out(folder, frames, other_names)
+    return frames
+
+
+def check_no_frame_is_left_out(folder: Path, frames: list[str], other_names: list[str]) -> None:
+    """Refuse a file that is named like the frames, if no picture that can be read has its name."""
+    stems = {name.lower().rpartition(".")[0] for name in frames}
+    series = INTEGER.sub("/", min(stems))
+    for name in sorted(other_names):
+        match = UNREADABLE.fullmatch(name.lower())
+        if match and match[1] not in stems and INTEGER.sub("/", match[1]) == series:
+            cause = f"{folder / name} is named like a frame, and is no picture that can be read"
+            raise UserError(f"{cause}; finish copying it, convert it to png, or remove it.")
+
+
+def frame_files(folder: Path) -> list[str]:
+    """The paths of a folder's frames, sorted by the numbers in their names: 1, 2, 10."""
+    numbers = {name: integers_in(name) for name in frame_names(folder)}
+    names = sorted(numbers, key=lambda name: (numbers[name], name))
+
+    if len(names) > 1:
+        # The first number of every name, then the second of every name, and so on.
+        columns = list(zip(*[numbers[name] for name in names], strict=True))
+        check_decimals_agree(folder, names)
+        check_is_one_clip(folder, names)
+        check_numbers_differ(folder, names, numbers)
+        check_count_is_in_order(folder, names, columns)
+        check_count_does_not_run_over(folder, names, columns)
+    return [os.path.join(folder, name) for name in names]
+
+
+def integers_in(name: str) -> list[int]:
+    return [int(digits) for digits in INTEGER.findall(name)]
+
+
+def decimals_in(name: str) -> list[Decimal]:
+    return [Decimal(digits) for digits in DECIMAL.findall(name)]
+
+
+def check_decimals_agree(folder: Path, names: list[str]) -> None:
+    """0.10 may be a tenth of a second, or frame 10 of second 0."""
+    has_decimals = re.search(r"[0-9]\.[0-9]", "/".join(names))
+    if has_decimals and names != sorted(names, key=lambda name: (decimals_in(name), name)):
+        cause = f"the order of the frames in {folder} is unclear (is 0.10 after 0.9?)"
+        raise UserError(f"{cause}; number them 1, 2, 3.")
+
+
+def check_is_one_clip(folder: Path, names: list[str]) -> None:
+    """Refuse names whose count starts again, as in take1_0.png, take1_1.png, take2_0.png."""
+    first = COUNTED.fullmatch(names[0])
+    second = COUNTED.fullmatch(names[1])
+    last = COUNTED.fullmatch(names[-1])
+    if first is None or second is None or last is None or TIMECODE.search(names[0]):
+        return
+
+    is_a_count = first[1] == second[1] and int(second[2]) - int(first[2]) <= MAX_COUNT_STEP
+    if is_a_count and first[1] != last[1]:
+        cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
+        raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
+
+
+def check_numbers_differ(folder: Path, names: list[str], numbers: dict[str, list[int]]) -> None:
+    if not numbers[names[0]]:
+        raise UserError(f"the pictures in {folder} have no numbers to order them by; {RENUMBER}.")
+    for one, other in pairwise(names):
+        if numbers[one] == numbers[other]:
+            raise UserError(f"{folder} has both {one} and {other}; {RENUMBER}.")
+
+
+def check_count_is_in_order(folder: Path, names: list[str], columns: list[tuple[int, ...]]) -> None:
+    """In x90_frame2.png, another number stands before the count."""
+    if len(names) <= MAX_COUNT_BY_CHANCE or TIMECODE.search(names[0]):
+        return
+    for column in columns:
+        count = list(range(min(column), min(column) + len(column)))
+        if sorted(column) == count and list(column) != count:
+            cause = f"the numbers in names such as {names[0]} give two orders for {folder}"
+            raise UserError(f"{cause}; {RENUMBER}.")
+
+
+def check_count_does_not_run_over(
+    folder: Path, names: list[str], columns: list[tuple[int, ...]]
+) -> None:
+    """Sorted, 9998, 9999, 0001, 0002 has one great leap, in the first number that changes."""
+    leading = next(column for column in columns if column[0] != column[-1])
+    leap = max(after - before for before, after in pairwise(leading))
+    other_steps = leading[-1] - leading[0] - leap
+    has_both_ends = leading[0] <= 1 and HIGHEST.fullmatch(str(leading[-1]))
+    if len(names) > 2 and has_both_ends and leap > 10 * (other_steps + 1):
+        cause = f"the order of the frames in {folder} is unclear (is {names[0]} after {names[-1]}?)"
+        raise UserError(f"{cause}; {RENUMBER}.")
+
+
+def check_evenly_numbered(paths: list[str]) -> None:
+    """A frame's time is its place in the folder. That is wrong after frames that are missing."""
+    numbers = np.array([INTEGER.findall(os.path.basename(path)) for path in paths], dtype=float)
+    changing = numbers[:, numbers[0] != numbers[-1]]
+    if changing.shape[1] != 1:  # a single frame, or names such as minute_second_frame
+        return
+
+    counter = changing[:, 0]
+    even, step = np.linspace(counter[0], counter[-1], len(counter), retstep=True)
+    if np.abs(counter - even).max() > step:
+        last_before_gap = paths[np.diff(counter).argmax()]
+        cause = f"frames are missing after {last_before_gap}, so the times of the rest are unknown"
+        raise UserError(f"{cause}; restore them, or give each clip a folder of its own.")
