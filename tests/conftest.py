@@ -7,7 +7,7 @@ os.environ.update(OMP_NUM_THREADS="1", ATEN_CPU_CAPABILITY="avx2")
 
 import pytest
 import torch
-from helpers import call, describe_flags, finetune_flags, pretrain_flags, write_inputs
+from helpers import call, describe_flags, finetune_flags, pretrain_flags, resnet_flags, write_inputs
 from hypothesis import settings
 
 import describe
@@ -58,14 +58,23 @@ def out(inputs, tmp_path):
     return tmp_path / "run"
 
 
+def both_stages(inputs, folder, flags):
+    shutil.copytree(inputs / "descriptions", folder / "descriptions")
+    call(pretrain, *flags(inputs, folder), "--epochs", 2)
+    call(finetune, *finetune_flags(folder), "--epochs", 2)
+    return folder
+
+
 @pytest.fixture(scope="session")
 def trained(inputs, tmp_path_factory):
     """A run with both stages done. Tests do not change it."""
-    folder = tmp_path_factory.mktemp("trained")
-    shutil.copytree(inputs / "descriptions", folder / "descriptions")
-    call(pretrain, *pretrain_flags(inputs, folder), "--epochs", 2)
-    call(finetune, *finetune_flags(folder), "--epochs", 2)
-    return folder
+    return both_stages(inputs, tmp_path_factory.mktemp("trained"), pretrain_flags)
+
+
+@pytest.fixture(scope="session")
+def trained_resnet(inputs, tmp_path_factory):
+    """The same, with the paper's ψ_vis."""
+    return both_stages(inputs, tmp_path_factory.mktemp("resnet"), resnet_flags)
 
 
 @pytest.fixture(scope="session")

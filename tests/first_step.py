@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import cpu_sync_batchnorm
-from helpers import call, pretrain_flags
+from helpers import call, resnet_flags
 
 import finetune
 import pretrain
@@ -45,7 +45,7 @@ def keep_gradients(optimizer, *_):
 
 
 register_optimizer_step_pre_hook(keep_gradients)
-flags = [*pretrain_flags(inputs, out), "--descriptions-from", inputs]
+flags = [*resnet_flags(inputs, out), "--descriptions-from", inputs]
 flags += ["--batch-size", 8, "--lr", 1e-8, "--precision", precision]
 call(pretrain, *flags, *stage_1_flags)
 call(finetune, *flags, "--max-new-tokens", 8)

@@ -81,24 +81,16 @@ def describe_flags(inputs, out):
     ]
 
 
+def resnet_flags(inputs, out):
+    """Stage 1 with the paper's ψ_vis."""
+    data = ["--data", inputs / "data", "--lang", "en", "--out", out]
+    network = ["--lm", inputs / "lm", "--no-imagenet", "--image-size", 32]
+    return [*data, *network, "--batch-size", 4, "--epochs", 1, "--lr", 1e-3]
+
+
 def pretrain_flags(inputs, out):
-    flags = [
-        "--data",
-        inputs / "data",
-        "--lang",
-        "en",
-        "--lm",
-        inputs / "lm",
-        "--out",
-        out,
-        "--no-imagenet",
-    ]
-    return [*flags, "--image-size", 32, "--batch-size", 4, "--epochs", 1, "--lr", 1e-3]
-
-
-def quick_flags(inputs, out):
     """For tests in which ψ_vis does not matter. ResNet18 would take half of their time."""
-    return [*pretrain_flags(inputs, out), "--backbone", "shufflenet_v2_x0_5"]
+    return [*resnet_flags(inputs, out), "--backbone", "shufflenet_v2_x0_5"]
 
 
 def finetune_flags(out):

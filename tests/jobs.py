@@ -22,13 +22,7 @@ import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 FORKS = multiprocessing.get_context("forkserver")
-MODELS = (
-    "auto.processing_auto",
-    "mbart.modeling_mbart",
-    "llava_onevision.modeling_llava_onevision",
-)
-LIBRARIES = ("torchvision", "peft", "tyro", "av", "sacrebleu")
-FORKS.set_forkserver_preload([*LIBRARIES, *(f"transformers.models.{name}" for name in MODELS)])
+FORKS.set_forkserver_preload(["preload"])
 
 
 def free_port():

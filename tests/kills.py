@@ -19,7 +19,7 @@ from helpers import (
     describe_flags,
     differing,
     finetune_flags,
-    quick_flags,
+    pretrain_flags,
     saved,
     write_inputs,
 )
@@ -87,7 +87,7 @@ def survive(
                     4 * epochs,
                 ],
                 "pretrain": [
-                    *quick_flags(inputs, out),
+                    *pretrain_flags(inputs, out),
                     *training,
                     *["--descriptions-from", inputs] * ("describe" not in stages),
                 ],

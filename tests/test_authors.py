@@ -14,8 +14,8 @@ from helpers import (
     call,
     clips_of,
     needs_shared,
-    pretrain_flags,
     refusal,
+    resnet_flags,
     saved,
     texts_of,
 )
@@ -149,7 +149,7 @@ def test_their_descriptions_train_stage_1(inputs, tmp_path):
             torch.save(clips, tmp_path / f"phoenix_SLdescriptions.{split}")
         read_file.cache_clear()
 
-    flags = [*pretrain_flags(inputs, tmp_path), "--descriptions-from", tmp_path]
+    flags = [*resnet_flags(inputs, tmp_path), "--descriptions-from", tmp_path]
     write(missing=1)
     assert "train0 has 3 frames, but 2 descriptions" in refusal(pretrain, *flags)
     write()
@@ -176,7 +176,7 @@ def test_their_texts_are_embedded_in_either_form(inputs, tmp_path, with_features
                 {"texts": texts, "bert_feat": torch.zeros(T, 768)} if with_features else texts
             )
         torch.save(clips, tmp_path / f"phoenix_SLdescriptions.{split}")
-    flags = pretrain_flags(inputs, tmp_path / "run")
+    flags = resnet_flags(inputs, tmp_path / "run")
     if not with_features:
         assert f"describe.py --texts-from {tmp_path}," in refusal(
             pretrain, *flags, "--descriptions-from", tmp_path
@@ -214,6 +214,6 @@ def test_their_files_cannot_run_code(inputs, tmp_path):
         translate, inputs / "data/test0", "--checkpoint", tmp_path / "best_checkpoint.pth"
     )
     assert "could run code" in refusal(
-        pretrain, *pretrain_flags(inputs, tmp_path), "--descriptions-from", tmp_path
+        pretrain, *resnet_flags(inputs, tmp_path), "--descriptions-from", tmp_path
     )
     assert not (tmp_path / "ran").exists()

@@ -7,7 +7,7 @@ from itertools import islice
 
 import pytest
 import torch
-from helpers import ROOT, call, describe_flags, finetune_flags, quick_flags
+from helpers import ROOT, call, describe_flags, finetune_flags, pretrain_flags
 from jobs import Job, launch
 
 import describe
@@ -25,7 +25,7 @@ def assert_same_first_step(a, b, tolerance=5e-3):
             assert (x - y).norm() <= tolerance * x.norm() + 1e-6
 
 
-@pytest.mark.parametrize("flags", [[], ["--contrast", 2]])
+@pytest.mark.parametrize("flags", [[], ["--contrast", 2, "--backbone", "shufflenet_v2_x0_5"]])
 def test_two_ranks_give_the_loss_and_gradients_of_one(inputs, out, flags):
     for ranks in (1, 2):
         launch("tests/first_step.py", inputs, out / str(ranks), "eval", "fp32", *flags, ranks=ranks)
@@ -53,7 +53,7 @@ def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
         )
     assert (
         "global batch 4 = 2 x 2"
-        in launch("pretrain.py", *quick_flags(inputs, run), ranks=2, real=True).stderr
+        in launch("pretrain.py", *pretrain_flags(inputs, run), ranks=2, real=True).stderr
     )
     launch("finetune.py", *finetune_flags(run), "--small-vocab", ranks=2)
 
@@ -84,7 +84,7 @@ def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
 
 
 def test_when_one_machine_fails_the_other_stops(inputs, out):
-    with Job("pretrain.py", *quick_flags(inputs, out), "--epochs", 500, ranks=2) as job:
+    with Job("pretrain.py", *pretrain_flags(inputs, out), "--epochs", 500, ranks=2) as job:
         job.wait("epoch 1:")
         job.processes[1].kill()
         assert job.wait(seconds=60)

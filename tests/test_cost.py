@@ -19,7 +19,6 @@ from helpers import (
     differing,
     finetune_flags,
     pretrain_flags,
-    quick_flags,
     refusal,
     saved,
 )
@@ -37,7 +36,7 @@ from translate import Translator
 
 
 def test_eval_every_scores_fewer_epochs_and_trains_the_same(inputs, out, monkeypatch):
-    call(pretrain, *quick_flags(inputs, out))
+    call(pretrain, *pretrain_flags(inputs, out))
     stage_1 = ["--checkpoint", out / "pretrain/best.safetensors", "--epochs", 3]
     call(finetune, *finetune_flags(out / "always"), *stage_1)
 
@@ -73,7 +72,7 @@ def test_a_trial_projects_the_time_of_a_data_set_of_longer_clips(inputs, out, ca
 
     monkeypatch.setattr(pretrain.MMLP, "forward", slow_forward)
     monkeypatch.setattr(state, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    flags = [*quick_flags(inputs, out), "--data", out / "data", "--no-descriptions"]
+    flags = [*pretrain_flags(inputs, out), "--data", out / "data", "--no-descriptions"]
     call(pretrain, *flags, "--epochs", 2, "--limit", 4)
     said = capsys.readouterr().err
 

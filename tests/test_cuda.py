@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import describe_flags, finetune_flags, pretrain_flags, saved
+from helpers import describe_flags, finetune_flags, resnet_flags, saved
 from jobs import Job, launch
 from test_commands import assert_same_first_step
 from test_features import extract_flags, on_features
@@ -29,7 +29,7 @@ def sentences_scored(run, ranks=1):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_both_stages_run_on_the_gpu(inputs, out, precision, ranks):
     options = ["--precision", precision, "--chunk-frames", 6, "--workers", 2]
-    job = launch("pretrain.py", *pretrain_flags(inputs, out), *options, ranks=ranks)
+    job = launch("pretrain.py", *resnet_flags(inputs, out), *options, ranks=ranks)
     assert "(cuda, " in job.stderr
     launch("finetune.py", *finetune_flags(out), *options, "--small-vocab", ranks=ranks)
     assert sentences_scored(out, ranks) == 3
@@ -60,9 +60,9 @@ def test_sync_batchnorm_in_chunks_on_two_ranks_gives_the_step_of_one(even_clips)
     assert_same_first_step(even_clips / "1", even_clips / "2", tolerance=0.05)
 
 
-def test_the_gpu_gives_the_cpus_translations(inputs, trained):
+def test_the_gpu_gives_the_cpus_translations(inputs, trained_resnet):
     """That run was trained on the CPU, so both translate in float32."""
-    flags = [inputs / "data/train.csv", "--out", trained, "--max-new-tokens", 8]
+    flags = [inputs / "data/train.csv", "--out", trained_resnet, "--max-new-tokens", 8]
     on_gpu = launch("translate.py", *flags).stdout
     assert on_gpu == launch("translate.py", *flags, CUDA_VISIBLE_DEVICES="").stdout != ""
 
@@ -77,7 +77,7 @@ def test_features_and_a_language_model_in_bf16(inputs, out):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_signal_saves_and_the_run_resumes(inputs, out, ranks):
-    flags = [*pretrain_flags(inputs, out), "--epochs", 6, "--workers", 2]
+    flags = [*resnet_flags(inputs, out), "--epochs", 6, "--workers", 2]
     with Job("pretrain.py", *flags, ranks=ranks, fresh=True) as job:
         while not (out / "pretrain/last.safetensors").exists() and None in job.codes():
             time.sleep(0.01)

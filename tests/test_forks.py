@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from helpers import LENGTHS, ROOT, finetune_flags, fork, quick_flags, refusal, saved
+from helpers import LENGTHS, ROOT, finetune_flags, fork, pretrain_flags, refusal, saved
 from jobs import launch
 
 import evaluate
@@ -125,7 +125,7 @@ def test_a_fork(inputs, out, n, shows):
     }.items():
         np.save(data / f"{name}.npy", np.random.default_rng(T).random((T, 75, 2)))
     flags = {
-        "pretrain": [*quick_flags(inputs, out), "--data", data],
+        "pretrain": [*pretrain_flags(inputs, out), "--data", data],
         "finetune": finetune_flags(out),
     }
     if shows is takes_every_second_frame:

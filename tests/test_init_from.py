@@ -5,7 +5,15 @@ import re
 
 import pytest
 import torch
-from helpers import call, describe_flags, finetune_flags, pretrain_flags, refusal, saved
+from helpers import (
+    call,
+    describe_flags,
+    finetune_flags,
+    pretrain_flags,
+    refusal,
+    resnet_flags,
+    saved,
+)
 from test_week import SMALL
 
 import describe
@@ -104,7 +112,7 @@ def test_the_authors_frozen_layers_go_over_no_other_model(inputs, network, out, 
     call(standin, "--data", inputs / "data", "--lang", "en", "--out", out, "--steps", 1)
 
     lm = (inputs if is_their_lm else out) / "lm"
-    flags = [*pretrain_flags(inputs, out), "--init-from", out / "best_checkpoint.pth", "--lm", lm]
+    flags = [*resnet_flags(inputs, out), "--init-from", out / "best_checkpoint.pth", "--lm", lm]
     model, [took, new, unused] = start(finetune, *flags)
     assert new == ({"log_tau"} if is_their_lm else {"log_tau", "psi_enc", "psi_dec"})
     assert took == parts_equal_to(model, theirs.state_dict()) - {"log_tau"}

@@ -16,8 +16,8 @@ from helpers import (
     clips_of,
     describe_flags,
     finetune_flags,
-    pretrain_flags,
     refusal,
+    resnet_flags,
     saved,
     texts_of,
 )
@@ -74,7 +74,7 @@ def flags(inputs, old, out):
     data = ["--data", old / "data"]
     return {
         describe: [*describe_flags(inputs, out), *data],
-        pretrain: [*pretrain_flags(inputs, out), *data, "--epochs", 2],
+        pretrain: [*resnet_flags(inputs, out), *data, "--epochs", 2],
         finetune: [*finetune_flags(out), "--epochs", 2],
     }
 
@@ -207,13 +207,13 @@ def test_three_steps_of_each_stage_are_those_of_the_last_release(inputs, out, mo
     steps = ["--batch-size", 8, "--epochs", 3, "--lr", rate, "--weight-decay", 50]
 
     def commands(run):
-        first = [*pretrain_flags(inputs, run), "--descriptions-from", out / "start"]
+        first = [*resnet_flags(inputs, run), "--descriptions-from", out / "start"]
         first += ["--init-from", start]
         second = [*finetune_flags(run), "--checkpoint", start]
         return [["pretrain", *first, *steps], ["finetune", *second, *steps]]
 
     describing = ["describe", *describe_flags(inputs, out / "start")]
-    starting = ["pretrain", *pretrain_flags(inputs, out / "start"), "--epochs", 2]
+    starting = ["pretrain", *resnet_flags(inputs, out / "start"), "--epochs", 2]
     run_in_release("eb90ce5", out, COMMANDS, [describing, starting, *commands(out / "old")])
     before = saved(out / "start", "pretrain").tensors
     for script, (stage, *words) in zip((pretrain, finetune), commands(out / "new"), strict=True):
@@ -249,7 +249,7 @@ def test_other_backbones_and_language_models_translate_as_before(inputs, tmp_pat
     for n, network in enumerate(other_networks()[commit]):
         run, search = tmp_path / str(n), ["--max-new-tokens", 8]
         alone = ["--from-scratch", "--no-descriptions"]
-        commands.append(["finetune", *pretrain_flags(inputs, run), *alone, *network, *search])
+        commands.append(["finetune", *resnet_flags(inputs, run), *alone, *network, *search])
         commands.append(["evaluate", "--out", run, "--split", "train", *search])
     run_in_release(commit, tmp_path, COMMANDS, commands)
 

@@ -17,7 +17,6 @@ from helpers import (
     differing,
     finetune_flags,
     pretrain_flags,
-    quick_flags,
     refusal,
     saved,
 )
@@ -247,7 +246,7 @@ def test_a_trial_can_start_from_the_full_runs_checkpoint(inputs, trained, tmp_pa
 
 def test_steps_are_logged_once_whatever_happens(inputs, out, monkeypatch):
     flags, folder, norms = (
-        [*quick_flags(inputs, out), "--epochs", 2, "--log-every", 1],
+        [*pretrain_flags(inputs, out), "--epochs", 2, "--log-every", 1],
         out / "pretrain",
         [],
     )

@@ -16,7 +16,6 @@ from helpers import (
     finetune_flags,
     fork,
     pretrain_flags,
-    quick_flags,
     refusal,
     saved,
 )
@@ -87,7 +86,7 @@ def test_a_signal_to_ranks_and_workers_is_saved_in_time_and_a_second_job_refused
 ):
     """Slurm signals every process. torchrun passes it on, and kills its ranks 30 seconds later."""
     flags = [
-        *quick_flags(inputs, out),
+        *pretrain_flags(inputs, out),
         "--epochs",
         500,
         "--batch-size",

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import Calls, call, finetune_flags, logits_of, pretrain_flags, saved
+from helpers import Calls, call, finetune_flags, logits_of, resnet_flags, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from test_model import frames
@@ -277,7 +277,7 @@ def test_a_loss_is_read_only_to_log_or_save_and_every_weight_that_trains_is_used
 
     monkeypatch.setattr(State, "end_step", watched)
     monkeypatch.setattr(ranks, "mean", lambda numbers: read.update(now) or mean(numbers))
-    call(pretrain, *pretrain_flags(inputs, out), "--batch-size", 2, "--log-every", 3)
+    call(pretrain, *resnet_flags(inputs, out), "--batch-size", 2, "--log-every", 3)
     call(finetune, *finetune_flags(out), "--batch-size", 2)
     assert read == {
         ("pretrain", 1),

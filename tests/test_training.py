@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import call, differing, finetune_flags, pretrain_flags, quick_flags, refusal, saved
+from helpers import call, differing, finetune_flags, pretrain_flags, refusal, resnet_flags, saved
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -77,7 +77,7 @@ def changed(watched):
 
 
 def test_stage_1_updates_what_f1_says(inputs, out, watched, capsys):
-    call(pretrain, *pretrain_flags(inputs, out), "--tensorboard")
+    call(pretrain, *resnet_flags(inputs, out), "--tensorboard")
     assert watched["loss_dm"] == {"psi_vis", "psi_dm"}  # F.1 line 9
     assert watched["loss_align"] == {
         "psi_vis",
@@ -95,8 +95,10 @@ def test_stage_1_updates_what_f1_says(inputs, out, watched, capsys):
     )
 
 
-def test_stage_2_starts_from_stage_1_and_updates_what_f2_says(trained, tmp_path, watched, capsys):
-    first = saved(trained, "pretrain")
+def test_stage_2_starts_from_stage_1_and_updates_what_f2_says(
+    trained_resnet, tmp_path, watched, capsys
+):
+    first = saved(trained_resnet, "pretrain")
     call(
         finetune, *finetune_flags(tmp_path), "--checkpoint", first.path
     )  # this folder has no descriptions
@@ -152,7 +154,7 @@ def test_the_defaults_are_the_papers():
 def test_ablations_of_stage_1_run_through_to_a_score(
     inputs, out, watched, capsys, flags, setting, reached
 ):
-    call(pretrain, *quick_flags(inputs, out), *flags.split())
+    call(pretrain, *pretrain_flags(inputs, out), *flags.split())
     assert watched["loss"] == reached
     assert setting in saved(out, "pretrain").header.settings.items()
     call(finetune, *finetune_flags(out))
@@ -204,7 +206,7 @@ def test_a_frozen_visual_encoder_and_a_small_vocabulary(trained, tmp_path, watch
 
 
 def test_the_resnet_translates_in_bf16_if_it_was_trained_so_and_the_device_has_it(
-    inputs, trained, out, monkeypatch
+    inputs, trained_resnet, out, monkeypatch
 ):
     seen = set()
     run = InChunks.run
@@ -221,14 +223,14 @@ def test_the_resnet_translates_in_bf16_if_it_was_trained_so_and_the_device_has_i
         return seen
 
     monkeypatch.setattr(InChunks, "run", watched_run)
-    call(pretrain, *quick_flags(inputs, out))
+    call(pretrain, *resnet_flags(inputs, out))
     clip = [inputs / "data/test0", "--max-new-tokens", 2]
     with monkeypatch.context() as device:
         device.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
         device.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
         assert types_in(finetune, *finetune_flags(out)) == {torch.bfloat16}
         assert types_in(translate, *clip, "--out", out) == {torch.bfloat16}
-        assert types_in(translate, *clip, "--out", trained) == {torch.float32}
+        assert types_in(translate, *clip, "--out", trained_resnet) == {torch.float32}
     assert types_in(translate, *clip, "--out", out) == {torch.float32}
 
 

@@ -19,7 +19,6 @@ from helpers import (
     differing,
     finetune_flags,
     pretrain_flags,
-    quick_flags,
     refusal,
     saved,
     store_of,
@@ -83,13 +82,13 @@ def test_one_week(inputs, tmp_path, capsys):
     with Job("describe.py", *describing(out), "--batch-size", 1) as job:  # it is killed on leaving
         job.wait("describing")
         time.sleep(1)
-    assert "describe.py" in refusal(pretrain, *quick_flags(home, out))
+    assert "describe.py" in refusal(pretrain, *pretrain_flags(home, out))
     call(describe, *describing(out))
     table.write_text(table.read_text().replace("rain snow", "snow snow"))
     Image.fromarray(synthetic.picture(np.random.default_rng(99), 40, 36)).save(
         home / "data/train6/images0003.png"
     )
-    assert "train6 has changed" in refusal(pretrain, *quick_flags(home, out))
+    assert "train6 has changed" in refusal(pretrain, *pretrain_flags(home, out))
     call(describe, *describing(out))
     assert "with 1 new descriptions" in capsys.readouterr().err
     call(describe, *describing(tmp_path / "fresh"))
@@ -100,7 +99,7 @@ def test_one_week(inputs, tmp_path, capsys):
         # BERT had other batches, so the features agree only to rounding.
         np.testing.assert_allclose(mended.features(clip), fresh.features(clip), atol=1e-4)
 
-    first = [*quick_flags(home, out), "--epochs", 2]
+    first = [*pretrain_flags(home, out), "--epochs", 2]
     stopped(pretrain, first, step=3)
     assert "at step 3 of 4" in launch("pretrain.py", *first, ranks=2).stderr
     call(pretrain, *first, "--out", tmp_path / "fresh", "--descriptions-from", out)

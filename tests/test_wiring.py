@@ -17,8 +17,8 @@ from helpers import (
     fork,
     logits_of,
     pretrain_flags,
-    quick_flags,
     refusal,
+    resnet_flags,
     saved,
 )
 from jobs import launch
@@ -33,6 +33,7 @@ from support import cli, ranks
 from support.files import read_log
 from support.language import Tokenizer, load_lm
 from support.runs import weights as saved_weights
+from support.runs.checkpoint import Checkpoint
 from support.runs.network import load_network
 from support.runs.training_data import open_training_data
 from translate import Translator
@@ -43,6 +44,7 @@ LR, LAM, DECAY, SMOOTHING = (
     50,
     0.2,
 )  # small steps keep rounding errors small, and this decay still shows
+TINY = "timm/test_resnet"  # a twentieth of ResNet18
 SETTINGS = [
     "--batch-size",
     8,
@@ -75,14 +77,14 @@ def plain_steps(model, data, loss_of):
     return losses, saved_weights.to_save(model)
 
 
-@pytest.fixture(scope="module")
-def reference(inputs, trained):
-    flags = [str(flag) for flag in [*pretrain_flags(inputs, inputs), *SETTINGS]]
+def reference(inputs, backbone, checkpoint):
+    """What each stage should give. The second starts from the checkpoint."""
+    flags = [str(flag) for flag in [*resnet_flags(inputs, inputs), *SETTINGS, *backbone]]
     args = cli.parse(pretrain.Options, flags, None)
     data = open_training_data(args, None, with_descriptions=True)
     torch.manual_seed(0)
     first, tokenizer = MMSLT(data.config, load_lm(args.lm)), Tokenizer(args.lm, "en")
-    second, _ = load_network(saved(trained, "pretrain"))
+    second, _ = load_network(Checkpoint.read(checkpoint))
     second.psi_dm.requires_grad_(False)
     psi_te = hf.AutoModel.from_pretrained(inputs / "lm").encoder.eval().requires_grad_(False)
 
@@ -112,20 +114,23 @@ def reference(inputs, trained):
     return {"pretrain": plain_steps(first, data, eq6), "finetune": plain_steps(second, data, eq7)}
 
 
-@pytest.fixture
-def agrees(inputs, trained, out, reference):
-    def check(script):
+@pytest.fixture(scope="module")
+def agrees(inputs, tmp_path_factory, request):
+    """Tells whether a script gives the reference's results, with the backbone of the parameter."""
+    backbone = ["--backbone", request.param]
+    first = tmp_path_factory.mktemp("wiring")
+    call(pretrain, *resnet_flags(inputs, first), *backbone, "--descriptions-from", inputs)
+    checkpoint = first / "pretrain/best.safetensors"
+    expected = reference(inputs, backbone, checkpoint)
+
+    def check(script, out):
         stage = script.Options.stage
         flags = {
-            "pretrain": [*pretrain_flags(inputs, out), "--lam", LAM],
-            "finetune": [
-                *finetune_flags(out),
-                "--checkpoint",
-                trained / "pretrain/best.safetensors",
-            ],
+            "pretrain": [*resnet_flags(inputs, out), *backbone, "--lam", LAM],
+            "finetune": [*finetune_flags(out), "--checkpoint", checkpoint],
         }
         call(script, *flags[stage], *SETTINGS)
-        (losses, weights), ours = reference[stage], saved(out, stage, "last").tensors
+        (losses, weights), ours = expected[stage], saved(out, stage, "last").tensors
         # Adam moves a weight by about lr even if its gradient is only rounding error, so compare
         # the typical weight. A convolution's bias before a BatchNorm has no other gradient, and it
         # moves that BatchNorm's mean.
@@ -148,9 +153,10 @@ def plain_convolutions(monkeypatch):
     monkeypatch.setattr("support.speed.winograd.IS_FASTER", False)
 
 
+@pytest.mark.parametrize("agrees", ["resnet18", TINY], indirect=True)
 @pytest.mark.parametrize("script", [pretrain, finetune])
-def test_three_steps_equal_the_plain_reference(script, agrees):
-    assert agrees(script)
+def test_three_steps_equal_the_plain_reference(script, agrees, out):
+    assert agrees(script, out)
 
 
 MISTAKES = [
@@ -171,8 +177,9 @@ MISTAKES = [
     ],
     ids=lambda value: getattr(value, "__name__", None) or value[0],
 )
-def test_the_reference_catches_a_mistake(script, mistake, agrees):
-    assert not agrees(edited(script, mistake))
+@pytest.mark.parametrize("agrees", [TINY], indirect=True)
+def test_the_reference_catches_a_mistake(script, mistake, agrees, out):
+    assert not agrees(edited(script, mistake), out)
 
 
 def test_clipping_a_warm_up_and_a_second_optimiser_take_only_the_script(inputs, out, monkeypatch):
@@ -191,7 +198,7 @@ def test_clipping_a_warm_up_and_a_second_optimiser_take_only_the_script(inputs, 
         ("scaler.step(optimizer)", "nn.utils.clip_grad_norm_(model.parameters(), 1)"),
         ("scaler.update()", "optimizer.step(); sgd.step(); decay.step()"),
     )
-    flags = [*quick_flags(inputs, out), "--epochs", 2, "--descriptions-from", inputs]
+    flags = [*pretrain_flags(inputs, out), "--epochs", 2, "--descriptions-from", inputs]
     call(script, *flags, "--out", out / "calm")
     interrupt(monkeypatch, 1, lambda state: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(SystemExit):
@@ -215,7 +222,7 @@ def test_a_checkpoint_holds_whatever_was_trained(inputs, out, part):
     scripts[unfreeze] = edited(
         unfreeze, ("    optimizer = ", f"    {part}.requires_grad_()\n    optimizer = ")
     )
-    call(scripts[pretrain], *quick_flags(inputs, out))
+    call(scripts[pretrain], *pretrain_flags(inputs, out))
     call(scripts[finetune], *finetune_flags(out))
     lm = hf.AutoModelForSeq2SeqLM.from_pretrained(inputs / "lm")
     model = Translator.load(out / "finetune/best.safetensors").model
@@ -234,7 +241,7 @@ def test_a_weight_that_no_loss_reaches_stays_as_it_is_on_two_ranks(inputs, out):
         ("pretrain.py", "losses = {", sometimes),
     )
     for count in (1, 2):
-        flags = [*quick_flags(inputs, out / str(count)), "--descriptions-from", out]
+        flags = [*pretrain_flags(inputs, out / str(count)), "--descriptions-from", out]
         launch(source / "pretrain.py", *flags, ranks=count)
     one, two = (saved(out / count, "pretrain", "last").tensors for count in "12")
     assert torch.equal(one["idle.weight"], two["idle.weight"]) and one.keys() == two.keys()
