@@ -98,7 +98,7 @@ def test_csl_daily(tmp_path, frames, capsys):
 
 def test_how2sign(tmp_path, capsys):
     table = "SENTENCE_ID\tSENTENCE_NAME\tSENTENCE\n"
-    table += '1\t-a_1-front\t"Say ""hi""."\n1\t-a_1-side\tNA\n2\tgone\tLost.\n'
+    table += '1\t-a_1-front\t"Say ""hi""."\n1\t-a_1-side\ttrue\n2\tgone\tLost.\n'
     for split in ("val", "test"):
         put(tmp_path / f"how2sign_realigned_{split}.csv", table)
     for name in ("-a_1-front", "-a_1-side"):
@@ -106,7 +106,7 @@ def test_how2sign(tmp_path, capsys):
     dataset = opened(tmp_path)
     assert (dataset.lang, listed(dataset, "dev")) == (
         "en",
-        [("-a_1-front", 2, 'Say "hi".'), ("-a_1-side", 2, "NA")],
+        [("-a_1-front", 2, 'Say "hi".'), ("-a_1-side", 2, "true")],
     )
     assert "Leaving out 1 of 3 dev clips" in capsys.readouterr().err
     with pytest.raises(UserError, match="row 4: .*gone is missing"):
@@ -145,12 +145,12 @@ def test_own_tables(tmp_path, capsys):
         clip(tmp_path / "mine" / name, T)
     put(
         tmp_path / "mine/Test.TSV",
-        "video\ttext\na\\1.mp4\t12\n.\\b\\1.mp4\tNA\n-手语 clip/\t=1+1\ncaf\u00e9\tx\n",
+        "video\ttext\na\\1.mp4\t12\n.\\b\\1.mp4\ttrue\n-手语 clip/\t=1+1\ncaf\u00e9\tx\n",
     )
     call(check, "--data", tmp_path, "--list")
     assert capsys.readouterr().out.splitlines() == [
         "test\ta/1.mp4\t2\t12",
-        "test\tb/1.mp4\t3\tNA",
+        "test\tb/1.mp4\t3\ttrue",
         "test\t-手语 clip\t4\t=1+1",
         "test\tcaf\u00e9\t1\tx",
     ]
@@ -534,3 +534,9 @@ def test_how2signs_table_under_another_name_still_says_which_clips_are_cut(tmp_p
     clip(tmp_path / "part.mp4")
     assert listed(opened(tmp_path), "train") == [("part", 2, "rain")]
     assert "0 of 1 clips are cut from the whole videos" in capsys.readouterr().err
+
+
+def test_a_mark_for_a_missing_value_is_no_sentence(tmp_path):
+    clip(tmp_path / "a")
+    put(tmp_path / "train.csv", "video,text\na,#N/A\n")
+    assert "the sentence for a is missing" in refusal(check, "--data", tmp_path)

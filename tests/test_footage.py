@@ -133,6 +133,13 @@ def with_clap(content, width, height, right, down):
         (["0_x90", "1_x70", "2_x95", "3_x80"], None),
         (["125958", "125959", "130000"], None),
         (["0", "40", "80"], None),
+        (["t_0_0", "t_0_033", "t_0_067", "t_0_1"], "is t_0_1.png before t_0_033.png"),
+        (["17000000008123", "1700000000852", "17000000008923"], "unclear"),
+        (["frame", "frame (1)", "frame (2)"], "may be the first frame"),
+        (["cam0_1700000000000", "cam0_1700000000040", "cam1_1700000000000"], "several clips"),
+        (["20260101_101500_0", "20260101_101500_1", "20260101_163000_0"], "several clips"),
+        (["20260101_105959_0", "20260101_105959_1", "20260101_110000_0"], None),
+        (["08", "09", "10", "100"], None),
     ],
 )
 def test_frames_without_a_clear_order_are_refused(tmp_path, names, cause):
@@ -327,6 +334,54 @@ def test_the_frames_of_two_clips_are_not_joined(tmp_path, name, is_one_clip):
     else:
         with pytest.raises(UserError, match="several clips"):
             numbers(*open_clips([tmp_path]))
+
+
+def test_thumbnails_are_no_frames(tmp_path):
+    for t in range(3):
+        record(tmp_path / f"lesson{t}.mp4", range(3))
+        Image.fromarray(numbered(t)).save(tmp_path / f"lesson{t}.png")
+    with pytest.raises(UserError, match="holds videos such as lesson0.mp4"):
+        open_clips([tmp_path])
+
+
+@pytest.mark.parametrize("name, codec", [("a.avi", "mjpeg"), ("a.gif", "gif"), ("a.ts", "mpeg4")])
+def test_a_video_with_a_wiped_part_is_refused(tmp_path, name, codec):
+    def prepare(stream):
+        if codec == "mjpeg":
+            stream.cctx.pix_fmt = "yuvj420p"
+
+    noise = np.random.default_rng(0).integers(256, size=(40, 64, 64, 3), dtype=np.uint8)
+    record(
+        path := tmp_path / name, range(40), codec=codec, prepare=prepare, frame=noise.__getitem__
+    )
+    assert open_clips([path])[0].frames == 40
+    content = path.read_bytes()
+    third = len(content) // 3
+    path.write_bytes(content[:third] + bytes(third) + content[2 * third :])
+    with pytest.raises(UserError, match="damaged"):
+        open_clips([path])
+
+
+def test_an_avi_may_leave_frames_out(tmp_path):
+    record(tmp_path / "a.avi", [0, 1, 2, 20, 21, 40], codec="mpeg4")
+    assert numbers(*open_clips([tmp_path / "a.avi"])) == [0, 1, 2, 20, 21, 40]
+
+
+def test_an_avi_may_hold_its_last_frame(tmp_path):
+    with av.open(tmp_path / "a.avi", "w") as container:
+        stream = container.add_stream("mpeg4", rate=25, width=64, height=32)
+        [packet] = stream.encode(av.VideoFrame.from_ndarray(numbered(7))) + stream.encode()
+        packet.duration = 25
+        container.mux(packet)
+    with av.open(tmp_path / "a.avi") as container:
+        assert container.streams.video[0].frames == 25
+    assert numbers(*open_clips([tmp_path / "a.avi"])) == [7]
+
+
+def test_twelve_bits_in_sixteen_are_not_read_as_black(tmp_path):
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / "1.tiff")
+    with pytest.raises(UserError, match="12 of its 16 bits"):
+        numbers(*open_clips([tmp_path]))
 
 
 def test_videos_among_many_pictures_are_not_passed_over_in_silence(tmp_path, capsys):

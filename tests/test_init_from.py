@@ -163,3 +163,12 @@ def test_an_inherited_setting_can_leave_no_loss(inputs, out):
     call(pretrain, *pretrain_flags(inputs, out), "--no-descriptions")
     flags = [*pretrain_flags(inputs, out / "new"), "--init-from", saved(out, "pretrain").path]
     assert "without a loss" in refusal(pretrain, *flags, "--align", "none")
+
+
+def test_descriptions_that_were_named_are_not_passed_over(inputs, out):
+    call(pretrain, *pretrain_flags(inputs, out), "--no-descriptions")
+    flags = [*pretrain_flags(inputs, out / "next"), "--descriptions-from", out]
+    flags += ["--init-from", out / "pretrain/best.safetensors"]
+    assert "add --descriptions" in refusal(pretrain, *flags)
+    call(pretrain, *flags, "--descriptions")
+    assert "psi_dm.0.weight" in saved(out / "next", "pretrain").tensors

@@ -86,8 +86,10 @@ def test_references_without_names_may_follow_the_other_system(tmp_path, capsys):
     [
         (MANY, ""),
         ([text.replace("regen", "<unk>") for text in MANY], ""),
-        ([text.replace("ü", "?") for text in MANY], "have '?', and no reference has"),
-        ([f"sos {text}" for text in MANY], "have 'sos', and no reference has"),
+        ([text.replace("ü", "?") for text in MANY], "have '?', and none of the references"),
+        ([f"sos {text}" for text in MANY], "have 'sos', and none of the references"),
+        ([text.replace("ü", "") for text in MANY], "of the references have 'ü', and none"),
+        ([text if len(text) < 48 else f"{text[:44]}..." for text in MANY], "have '…'"),
         (MANY[20:] + MANY[:20], "no better than others"),
         (MANY[:30] + MANY[31:38] + [MANY[0]] + MANY[38:], "From about sentence 31"),
         (MANY[:4] + ["", ""] + MANY[4:12] + MANY[14:], "From about sentence 7"),
@@ -158,3 +160,38 @@ def test_a_table_is_scored_one_split_at_a_time(tmp_path, capsys):
     assert "holds test and train; choose one" in refusal(evaluate, *flags)
     assert "no dev rows" in refusal(evaluate, *flags, "--split", "val")
     assert scored(capsys, *flags, "--split", "test")["sentences"] == 2
+
+
+@pytest.mark.parametrize("missing", ["#N/A", "nan", "NA", "None"])
+def test_a_missing_reference_is_no_sentence(tmp_path, missing):
+    flags = flags_for(tmp_path, TRUE, [TRUE[0], missing, TRUE[2]])
+    assert f"has {missing} in the place of a sentence" in refusal(evaluate, *flags)
+
+
+def test_a_comment_is_no_sentence(tmp_path):
+    lines = ["# test set", *TRUE]
+    assert "starts with a comment" in refusal(evaluate, *flags_for(tmp_path, lines, lines))
+
+
+def results_table(folder, third_column, cells, name="results.csv"):
+    texts = [*TRUE, TRUE[0]]
+    write_rows(
+        folder / name, ("ours", "true", third_column), *zip(texts, texts, cells, strict=True)
+    )
+    hyp = ["--hyp", folder / name, "--hyp-column", "ours"]
+    return ["--json", *hyp, "--ref", folder / name, "--ref-column", "true"]
+
+
+def test_a_column_of_splits_may_have_any_name(tmp_path, capsys):
+    splits = ["dev", "Test", "test", "test"]
+    flags = results_table(tmp_path, "subset", splits)
+    assert "--columns split=subset and --split" in refusal(evaluate, *flags)
+    assert scored(capsys, *flags, "--columns", "split=subset", "--split", "test")["sentences"] == 3
+    assert scored(capsys, *results_table(tmp_path, "was", splits, "test.csv"))["sentences"] == 4
+
+
+def test_an_id_is_scored_once(tmp_path, capsys):
+    flags = results_table(tmp_path, "sample_id", "abca")
+    assert "lists the sample_id a 2 times" in refusal(evaluate, *flags)
+    for column, cells in (("id", "abcd"), ("frames", "1231"), ("signer_id", "aaba")):
+        assert scored(capsys, *results_table(tmp_path, column, cells))["sentences"] == 4

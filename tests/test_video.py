@@ -242,11 +242,11 @@ def test_an_animated_picture_is_no_frame(tmp_path, suffix):
         list(read_frames(*open_clips([tmp_path])))
 
 
-def write_two_tracks(path, second_is_default):
+def write_two_tracks(path, defaults):
     with av.open(path, "w") as container:
         streams = [container.add_stream("libx264", 25, width=n, height=n) for n in (16, 32)]
-        if second_is_default:
-            streams[1].disposition = av.stream.Disposition.default.value
+        for index in defaults:
+            streams[index].disposition = av.stream.Disposition.default.value
         for _ in range(3):
             for stream in streams:
                 picture = np.zeros((stream.cctx.height, stream.cctx.width, 3), np.uint8)
@@ -257,10 +257,10 @@ def write_two_tracks(path, second_is_default):
 
 
 def test_the_default_track_is_the_video(tmp_path):
-    assert read(write_two_tracks(tmp_path / "a.mkv", True)).shape == (3, 32, 32, 3)
-    for name in ("b.mkv", "b.ts"):
+    assert read(write_two_tracks(tmp_path / "a.mkv", [1])).shape == (3, 32, 32, 3)
+    for name, defaults in (("b.mkv", []), ("b.ts", []), ("c.mkv", [0, 1])):
         with pytest.raises(UserError, match="several video tracks"):
-            read(write_two_tracks(tmp_path / name, False))
+            read(write_two_tracks(tmp_path / name, defaults))
 
 
 @pytest.mark.parametrize("packing, is_flat", [(3, False), (4, False), (6, True)])

@@ -1,5 +1,6 @@
 """The clips that an argument of translate.py, or of Translator.translate, stands for."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support.reading import arrays
 from support.reading.clips import Entry
 from support.reading.corpus import Corpus
 from support.reading.folders import names_in
+from support.reading.frame_order import MAX_THUMBNAILS
 from support.reading.images import IMAGE_SUFFIXES
 from support.reading.manifest import manifest_in
 from support.reading.video import VIDEO_SUFFIXES
@@ -23,6 +25,8 @@ ANNOTATION_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".srt", ".vtt", ".eaf"
 
 def entry_for(source: str | Path | ArrayLike, fps: float | None = None) -> Entry:
     """One clip: a video, a folder of frames, a file of features, or an array of frames."""
+    if fps is not None and not 0 < fps < math.inf:
+        raise UserError(f"fps must be a positive number, not {fps}.")
     if isinstance(source, str | Path):
         return Entry(str(source), Path(source), fps=fps)
 
@@ -51,7 +55,7 @@ def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
         clips = [inner for inner in inside if arrays.is_array(inner)]
 
     # A few pictures beside videos are thumbnails. Far more than that are the frames of one clip.
-    if clips and len(pictures) <= 10 * len(clips):
+    if clips and len(pictures) <= MAX_THUMBNAILS * len(clips):
         return [entry_for(clip, args.fps) for clip in clips]
     if len(videos) > 1:
         cause = f"{path} holds {len(videos)} videos and {len(pictures)} pictures"

@@ -10,6 +10,7 @@ import numpy as np
 
 from support.errors import UserError
 from support.reading.images import IMAGE_SUFFIXES
+from support.reading.video import VIDEO_SUFFIXES
 
 INTEGER = re.compile(r"[0-9]+")
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
@@ -19,6 +20,10 @@ TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d|\d{8}\D?\d{6})\D\d+\.\w+$")
 HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")  # of a counter, a date or a clock
 MAX_COUNT_BY_CHANCE = 3  # so few numbers may be consecutive without being a count
 MAX_COUNT_STEP = 7  # a last number that rises by more is in milliseconds
+FRACTION_DIGITS = (1, 2, 3, 6, 9)  # tenths, hundredths, and milli-, micro- and nanoseconds
+TIMESTAMP_DIGITS = 10  # the seconds since 1970 have so many
+MAX_THUMBNAILS = 10  # for each video in a folder
+MAX_PAUSE = 2  # seconds between two frames of a clip
 RENUMBER = "keep one clip's frames, and number them 1, 2, 3"
 
 # What may stand in a frame's place: 5.heic, or an unfinished copy like 5.png.part or .5.png.icloud.
@@ -35,6 +40,7 @@ def frame_names(folder: Path) -> list[str]:
             names.append(name)
         else:
             other_names.append(name)
+    check_is_no_folder_of_videos(folder, names, other_names)
 
     # A name's pattern has a slash for each number, as in "images/.png". A data set has a million
     # names, so one substitution does a whole folder. No name can hold a slash or a NUL.
@@ -51,9 +57,28 @@ def frame_names(folder: Path) -> list[str]:
     has_several_suffixes = len(set(patterns)) > 1
     if has_several_suffixes and len({name.rpartition(".")[0] for name in frames}) < len(frames):
         raise UserError(f"{folder} holds the same frame in two formats; keep one.")
+    if len(frames) < len(names):
+        check_cover_is_no_frame(folder, set(names) - set(frames), min(series))
     if other_names:
         check_no_frame_is_left_out(folder, frames, other_names)
     return frames
+
+
+def check_is_no_folder_of_videos(folder: Path, pictures: list[str], other_names: list[str]) -> None:
+    """A video may lie beside its own frames. But a picture for each video is a thumbnail."""
+    videos = [name for name in other_names if name.lower().endswith(VIDEO_SUFFIXES)]
+    videos = [name for name in videos if not name.startswith(".")]
+    if videos and len(pictures) <= MAX_THUMBNAILS * len(videos):
+        cause = f"{folder} holds videos such as {min(videos)}, and few or no frames"
+        raise UserError(f"{cause}; name the videos themselves, or move them out of the folder.")
+
+
+def check_cover_is_no_frame(folder: Path, unnumbered: set[str], series: str) -> None:
+    """A browser saves frame.png, then frame (1).png. Finder's second is frame 2.png."""
+    for name in sorted(unnumbered):
+        stem = name.lower().rpartition(".")[0]
+        if series in (f"{stem} (/)", f"{stem}(/)", f"{stem} /"):
+            raise UserError(f"{folder / name} may be the first frame; number it, or remove it.")
 
 
 def check_no_frame_is_left_out(folder: Path, frames: list[str], other_names: list[str]) -> None:
@@ -78,6 +103,7 @@ def frame_files(folder: Path) -> list[str]:
         check_decimals_agree(folder, names)
         check_is_one_clip(folder, names)
         check_numbers_differ(folder, names, numbers)
+        check_last_number_is_whole(folder, names)
         check_count_is_in_order(folder, names, columns)
         check_count_does_not_run_over(folder, names, columns)
     return [os.path.join(folder, name) for name in names]
@@ -94,9 +120,33 @@ def decimals_in(name: str) -> list[Decimal]:
 def check_decimals_agree(folder: Path, names: list[str]) -> None:
     """0.10 may be a tenth of a second, or frame 10 of second 0."""
     has_decimals = re.search(r"[0-9]\.[0-9]", "/".join(names))
-    if has_decimals and names != sorted(names, key=lambda name: (decimals_in(name), name)):
-        cause = f"the order of the frames in {folder} is unclear (is 0.10 after 0.9?)"
-        raise UserError(f"{cause}; number them 1, 2, 3.")
+    if has_decimals:
+        check_orders_agree(folder, names, sorted(names, key=decimals_in))
+
+
+def check_last_number_is_whole(folder: Path, names: list[str]) -> None:
+    """Some scripts write 0.04 and 0.1 seconds as 0_04 and 0_1, or leave the point out."""
+    last_numbers = [INTEGER.findall(name)[-1] for name in names]
+    if len({len(digits) for digits in last_numbers}) == 1:
+        return
+    # The digits after a point may start with a zero, and never end in one. A count has 10 and 20.
+    has_leading_zero = any(re.match("0[0-9]", digits) for digits in last_numbers)
+    has_trailing_zero = any(re.search("[0-9]0$", digits) for digits in last_numbers)
+    is_a_date = len(last_numbers[0]) >= TIMESTAMP_DIGITS
+    if not (is_a_date or (has_leading_zero and not has_trailing_zero)):
+        return
+
+    def as_a_fraction(name: str) -> tuple[list[int], str]:
+        return integers_in(name)[:-1], INTEGER.findall(name)[-1]  # as text, "1" is after "04"
+
+    check_orders_agree(folder, names, sorted(names, key=as_a_fraction))
+
+
+def check_orders_agree(folder: Path, names: list[str], other_order: list[str]) -> None:
+    for one, other in zip(names, other_order, strict=True):
+        if one != other:
+            cause = f"the order of the frames in {folder} is unclear (is {one} before {other}?)"
+            raise UserError(f"{cause}; number them 1, 2, 3.")
 
 
 def check_is_one_clip(folder: Path, names: list[str]) -> None:
@@ -104,13 +154,28 @@ def check_is_one_clip(folder: Path, names: list[str]) -> None:
     first = COUNTED.fullmatch(names[0])
     second = COUNTED.fullmatch(names[1])
     last = COUNTED.fullmatch(names[-1])
-    if first is None or second is None or last is None or TIMECODE.search(names[0]):
+    if first is None or second is None or last is None:
+        return
+    if first[1] != second[1] or first[1] == last[1]:  # no count, or one that never starts again
         return
 
-    is_a_count = first[1] == second[1] and int(second[2]) - int(first[2]) <= MAX_COUNT_STEP
-    if is_a_count and first[1] != last[1]:
+    if TIMECODE.search(names[0]):
+        is_one_clip = clock_runs_on(names)
+    else:  # the last number may be the milliseconds after a second
+        is_a_count = int(second[2]) - int(first[2]) <= MAX_COUNT_STEP
+        is_one_clip = not is_a_count and len(second[2]) in FRACTION_DIGITS
+    if not is_one_clip:
         cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
         raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
+
+
+def clock_runs_on(names: list[str]) -> bool:
+    """Whether the time in these timecodes never leaps. Only its minutes and seconds are read."""
+    times = []
+    for name in names:
+        digits = "".join(INTEGER.findall(name)[:-1])
+        times.append(60 * int(digits[-4:-2] or 0) + int(digits[-2:]))
+    return all((after - before) % 3600 <= MAX_PAUSE for before, after in pairwise(times))
 
 
 def check_numbers_differ(folder: Path, names: list[str], numbers: dict[str, list[int]]) -> None:

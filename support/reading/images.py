@@ -54,5 +54,7 @@ def decode_with_pillow(content: bytes) -> np.ndarray:
             raise ValueError("its 32-bit pixels have no known range; save it with 8 or 16 bits")
         if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white
             grey = (np.array(image) >> 8).astype(np.uint8)
+            if 0 < grey.max() < 16:
+                raise ValueError("it uses at most 12 of its 16 bits; save it with 8")
             return np.stack([grey, grey, grey], axis=2)
         return np.array(image.convert("RGB"))

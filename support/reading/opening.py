@@ -8,6 +8,7 @@ from support.errors import UserError
 from support.reading import arrays
 from support.reading.clips import Clip, Entry, open_clip
 from support.reading.file_cache import FileCache
+from support.reading.tables import NO_VALUE
 
 
 @dataclass
@@ -29,6 +30,8 @@ def open_entries(entries: Sequence[Entry], cache: FileCache | None = None) -> Op
             clip = open_clip(entry, cache, stamped)
             if not entry.text:
                 raise entry.error(f"the sentence for {entry.name} is empty")
+            if entry.text in NO_VALUE:
+                raise entry.error(f"the sentence for {entry.name} is missing: it is {entry.text}")
         except UserError as error:
             opened.errors[entry] = error
         else:

@@ -10,6 +10,21 @@ from pathlib import Path
 from support.errors import UserError
 from support.files import read_text
 
+# What spreadsheets, pandas, R and databases write in a cell that has no value.
+NO_VALUE = {
+    "#N/A",
+    "#NV",
+    "#REF!",
+    "#NAME?",
+    "#VALUE!",
+    "N/A",
+    "NA",
+    "<NA>",
+    "nan",
+    "NaN",
+    "NULL",
+    "None",
+}
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 MAX_HEADER_LENGTH = 100_000

@@ -1,6 +1,7 @@
 """Video files, read as a player does: their frames, and the time at which each is shown."""
 
 import math
+import mmap
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -117,7 +118,7 @@ def from_first_key_frame(video: Video) -> Iterator[av.Packet]:
 
 
 def find_stream(container: InputContainer, path: Path, options: dict[str, str]) -> VideoStream:
-    """The video stream that a player shows: the first default one, but no cover."""
+    """The video stream that a player shows: the only one or the default, but no cover."""
     streams = []
     for stream in container.streams.video:
         if stream.disposition.attached_pic not in stream.disposition:
@@ -131,8 +132,8 @@ def find_stream(container: InputContainer, path: Path, options: dict[str, str]) 
 
     if len(streams) > 1:
         streams = [stream for stream in streams if stream.disposition.default in stream.disposition]
-        if not streams:  # some players would take the first, and others the largest
-            cause = f"{path} has several video tracks, and marks none as the default"
+        if len(streams) != 1:  # some players would take the first, and others the largest
+            cause = f"{path} has several video tracks, and no single one is the default"
             raise UserError(f"{cause}; keep one, as `ffmpeg -i IN -map 0:v:0 -c copy OUT` does.")
     if not streams or not streams[0].time_base or not streams[0].cctx:
         raise UserError(f"{path} holds no video, or is truncated.")
@@ -219,6 +220,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
     packets = []
     reached = 0.0  # the seconds up to which any stream goes, the sound's too
     with ffmpeg_warnings() as warnings, open_video(path, span, needs_codecs) as video:
+        indexed = len(video.stream.index_entries)  # the frames that the file itself lists
         for packet in video.container.demux():
             if not packet.size:
                 continue
@@ -233,8 +235,9 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
                 break
 
         seems_empty = not packets and span is None
-        is_short = span is None and stops_before_its_length(video, reached)
-        if is_short or is_truncated(video, path, str(warnings), seems_empty):
+        is_short = span is None and stops_before_its_length(video, reached, len(packets) == indexed)
+        is_wiped = span is None and has_wiped_part(video, path)
+        if is_short or is_wiped or is_truncated(video, path, str(warnings), seems_empty):
             advice = "copy or download it again"
             if video.container.format.name == "mpegts":
                 advice += ", or if it was joined from parts, convert it to mp4"
@@ -242,14 +245,25 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
     return packets
 
 
-def stops_before_its_length(video: Video, reached: float) -> bool:
-    """For the containers that declare only how many seconds they have."""
+def stops_before_its_length(video: Video, reached: float, is_as_indexed: bool) -> bool:
+    """For the containers in which FFmpeg gives no warning of a loss."""
     kind = video.container.format.name
+    if kind == "avi":  # a frame's time is its place, so one that is lost moves the later ones up
+        declared = video.stream.frames * float(video.stream.time_base or 0)
+        return reached < declared - 0.1 and not is_as_indexed  # its last frame may be held long
     if kind not in ("asf", "flv", "mxf"):
         return False
     if video.container.duration is None:  # FFmpeg drops that of a wmv file that is too small for it
         return kind == "asf"
     return reached < video.container.duration / av.time_base - 0.5
+
+
+def has_wiped_part(video: Video, path: Path) -> bool:
+    """A failed copy leaves zeros, and in these two containers FFmpeg skips them without a word."""
+    if video.container.format.name not in ("gif", "mpegts"):
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(bytes(4096)) >= 0  # neither has so many in a row of its own
 
 
 def is_truncated(video: Video, path: Path, warnings: str, seems_empty: bool) -> bool:

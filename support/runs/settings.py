@@ -66,6 +66,9 @@ def settle_warm_start[Args: RunOptions](args: Args, typed: set[str]) -> tuple[Ar
     """--init-from hands down its network, and nothing about its data."""
     checkpoint = Checkpoint.read(str(args.init_from))
     args = inherit_network(args, typed, checkpoint)
+    if "descriptions_from" in typed and "descriptions" not in typed and not args.descriptions:
+        cause = f"{checkpoint.path} was trained with --no-descriptions, which this run inherits"
+        raise UserError(f"{cause}; add --descriptions, or leave out --descriptions-from.")
     args = inherit_extraction(args, typed)
     args.check()
     return args, Parent(checkpoint, args)

@@ -1,5 +1,6 @@
 """Signs that two files of sentences do not belong together, though each is fine on its own."""
 
+import random
 import re
 from collections import Counter
 
@@ -40,7 +41,8 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_punctuation(hypotheses, references, source)
     mention_shift(hypotheses, references, source)
     if len(references) >= MIN_SENTENCES:
-        mention_foreign_piece(hypotheses, references, source)
+        mention_foreign_piece(hypotheses, references, source, "the references")
+        mention_foreign_piece(references, hypotheses, "the references", source)
         mention_chance(hypotheses[-SAMPLE:], references[-SAMPLE:], source)
 
 
@@ -83,21 +85,20 @@ def overlap(one: set[str], other: set[str]) -> float:
     return 2 * len(one & other) / max(1, len(one) + len(other))
 
 
-def mention_foreign_piece(hypotheses: list[str], references: list[str], source: str) -> None:
-    """A character in many translations, or a word in most, that no reference has."""
-    ours = share_of_lines(hypotheses)
-    theirs = share_of_lines(references)
-    for piece, share in ours.items():
+def mention_foreign_piece(texts: list[str], others: list[str], source: str, other: str) -> None:
+    """A character in many lines of one side, or a word in most, that the other side never has."""
+    known = share_of_lines(others)
+    for piece, share in share_of_lines(texts).items():
         is_frequent = share > (0.1 if len(piece) == 1 else 0.7)
-        if is_frequent and piece not in theirs:
-            say(f"{share:.0%} of the lines of {source} have {piece!r}, and no reference has.")
+        if is_frequent and piece not in known:
+            say(f"{share:.0%} of the lines of {source} have {piece!r}, and none of {other}.")
             return
 
 
 def mention_chance(hypotheses: list[str], references: list[str], source: str) -> None:
     """Lines that are out of order agree with their references as well as with any others."""
-    half = len(references) // 2
-    by_chance = chrf.of_corpus(hypotheses[half:] + hypotheses[:half], references)
+    shuffled = random.Random(0).sample(hypotheses, len(hypotheses))
+    by_chance = chrf.of_corpus(shuffled, references)
     if chrf.of_corpus(hypotheses, references) < by_chance + ABOVE_CHANCE:
         say(f"{source} matches its references no better than others; check the order of its lines.")
 
@@ -107,6 +108,6 @@ def share_of_lines(texts: list[str]) -> dict[str, float]:
     counts: Counter[str] = Counter()
     for text in texts:
         line = UNSPACED.sub(" ", normalise(text).replace("<unk>", " "))
-        words = line.split()
+        words = line.replace("...", "…").split()  # as at the end of a line that was cut short
         counts.update(sorted({*words, *"".join(words)}))
     return {piece: count / len(texts) for piece, count in counts.most_common()}

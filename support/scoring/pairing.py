@@ -104,7 +104,9 @@ def check_order_is_safe(hypotheses: Sentences, references: Sentences) -> None:
     may_both_have_names = all(side.names or side.may_have_names for side in sides)
     if may_both_have_names and hypotheses.source != references.source:
         nameless = references if hypotheses.names else hypotheses
-        advice = "name it with --columns video=A, or pair the rows in order with --columns video="
+        advice = (
+            "give --columns video= and that column's name, or pair the rows in order with video="
+        )
         raise UserError(f"{nameless.source} has no known column of clip names; {advice} alone.")
 
     for side in sides:

@@ -1,0 +1,165 @@
+"""A table to score: its column of sentences, and what its other columns say of the rows."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from support.errors import UserError
+from support.options import EvaluationOptions
+from support.reading import annotations, tables
+from support.scoring.pairing import Sentences, is_like_a_sentence, is_shuffled
+from support.splits import SPLIT_WORDS, split_named
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+NAME_OF_GLOSSES = re.compile("gloss|orth|annotation")  # as a column has it
+NAME_OF_IDS = re.compile(r"(^|[\W_])(id|idx|index|key|name|file|filename|path|clip|sample)$|^$")
+
+
+def wanted_columns(column: str | None, args: EvaluationOptions) -> tables.Wanted:
+    """`column` is that of the sentences, if a flag names it."""
+    wanted = annotations.wanted_columns(args)
+    given = annotations.parse_columns(args.columns or "")
+    choices = list(wanted.choices)
+    if "name" in given:  # there is no video to open, so that is enough
+        choices += [
+            {role: choice[role] for role in choice if role != "video"} for choice in choices
+        ]
+    if given.keys() == {"video"} or given.keys() == {"name"}:  # it may be for the other file only
+        choices += annotations.KNOWN_COLUMNS
+
+    if column:  # that is enough to find the header by, so the clips need no names
+        text = tables.column_name(column)
+        choices.sort(key=lambda choice: choice.get("text") != text)  # first any layout that has it
+        choices.append({"split": given.get("split") or "split"})
+        choices = [choice | {"text": text} for choice in choices]
+    return tables.Wanted(choices, wanted.optional)
+
+
+def is_table(path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions) -> bool:
+    header = tables.find_header(lines, wanted)
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        # A sentence may list "video, text". It has a space after the comma, and a header has not.
+        return header is not None and not re.search("[,;] ", lines[header.line])
+
+    columns_are_given = args.columns is not None and "columns" not in args.inherited
+    return header is not None or columns_are_given
+
+
+def read_column(
+    path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions, flag: str
+) -> Sentences:
+    rows = annotations.read_rows(path, wanted)
+    rows = rows_of_split(rows, args.split_name, path)
+
+    header = tables.find_header(lines, wanted)
+    assert header is not None  # or the rows would have been refused
+    unread = tables.unread_columns(path, lines, header)
+    has_other_columns = len(unread) > 0
+
+    may_hide_splits = has_other_columns and "split" not in header.positions
+    if args.split and flag == "ref" and may_hide_splits and not splits_in_name(path):
+        advice = "name it with --columns split=A, or leave out --split"
+        raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
+
+    if "split" not in header.positions:
+        check_is_named_for(args.split_name, path)
+        check_no_column_holds_splits(path, header, unread)
+    if "video" not in header.positions and "name" not in header.positions:
+        check_no_row_is_repeated(path, header, unread)
+
+    if not getattr(args, f"{flag}_column") and not typed_text_column(args):
+        check_no_rival_column(path, header, unread, flag)
+
+    # Any column may number the rows, whatever it is called.
+    counters = [cells for cells in unread.values() if len(set(cells)) == len(cells)]
+    is_by_order = annotations.parse_columns(args.columns or "").get("video") == ""
+    return replace(
+        from_rows(rows, path),
+        column=header.columns["text"],
+        has_other_columns=has_other_columns,
+        may_have_names=has_other_columns and not is_by_order,
+        has_shuffled_column=not is_by_order and any(is_shuffled(cells) for cells in counters),
+    )
+
+
+def typed_text_column(args: EvaluationOptions) -> str | None:
+    """That of --columns, unless that comes from a checkpoint."""
+    if "columns" in args.inherited:
+        return None
+    return annotations.parse_columns(args.columns or "").get("text")
+
+
+def splits_in_name(path: Path) -> set[str]:
+    """val_2024.csv has dev, and latest.csv has none."""
+    words = re.findall("[a-z]+", path.name.lower())
+    return {split_named(word, path.name) for word in words if re.fullmatch(SPLIT_WORDS, word)}
+
+
+def check_is_named_for(split: str | None, path: Path) -> None:
+    """--split cannot take the test rows from dev.csv."""
+    named = splits_in_name(path)
+    if split and named and split not in named:
+        raise UserError(f"{path} is named for the {min(named)} split, and --split is {split}.")
+
+
+def check_no_column_holds_splits(
+    path: Path, header: tables.TableHeader, unread: dict[int, list[str]]
+) -> None:
+    """It may have any name, such as subset. In test.csv it tells of an earlier division."""
+    if len(splits_in_name(path)) == 1:
+        return
+    for i, cells in unread.items():
+        values = sorted({cell.lower() for cell in cells})
+        if len(values) > 1 and all(re.fullmatch(SPLIT_WORDS, value) for value in values):
+            advice = f"choose one with --columns split={header.names[i]} and --split"
+            raise UserError(f"{path} holds {' and '.join(values)}; {advice}.")
+
+
+def check_no_row_is_repeated(
+    path: Path, header: tables.TableHeader, unread: dict[int, list[str]]
+) -> None:
+    """Two clips may have the same sentences, but not the same id too."""
+    row_counts = Counter(zip(*unread.values(), strict=True))
+    for row, count in row_counts.items():
+        if count == 1:
+            continue
+        for cell, (i, cells) in zip(row, unread.items(), strict=True):
+            if NAME_OF_IDS.search(header.names[i]) and len(set(cells)) == len(row_counts):
+                cause = f"{path} lists the {header.names[i] or 'row'} {cell} {count} times"
+                raise UserError(f"{cause}; keep one row for each.")
+        return
+
+
+def check_no_rival_column(
+    path: Path, header: tables.TableHeader, unread: dict[int, list[str]], flag: str
+) -> None:
+    """In a table of results, the column `text` may be either side."""
+    for i, cells in unread.items():
+        name = header.names[i]
+        has_sentences = sum(is_like_a_sentence(cell) for cell in cells) > len(cells) / 2
+        is_harmless = flag == "ref" and NAME_OF_GLOSSES.search(name)
+        if has_sentences and not is_harmless:
+            cause = f"{path} has sentences in both {header.columns['text']} and {name}"
+            raise UserError(f"{cause}; name the right column with --{flag}-column.")
+
+
+def from_rows(rows: list[annotations.Row], path: Path) -> Sentences:
+    names = [row.clip_name for row in rows]
+    return Sentences([row.text for row in rows], names if any(names) else None, str(path))
+
+
+def rows_of_split(
+    rows: list[annotations.Row], split: str | None, path: Path
+) -> list[annotations.Row]:
+    """A table with a column of splits is scored one split at a time."""
+    present = sorted({row.split.lower() for row in rows if row.split})
+    if split is None and len(present) > 1:
+        raise UserError(f"{path} holds {' and '.join(present)}; choose one with --split.")
+    if split is None or not present:
+        return rows
+
+    chosen = [row for row in rows if split_named(row.split or "", row.where) == split]
+    if not chosen:
+        raise UserError(f"{path} has no {split} rows, only {' and '.join(present)}.")
+    return chosen
