@@ -336,6 +336,21 @@ def test_the_frames_of_two_clips_are_not_joined(tmp_path, name, is_one_clip):
             numbers(*open_clips([tmp_path]))
 
 
+def test_what_is_left_out_of_a_folder_of_clips_is_named(tmp_path, capsys):
+    record(tmp_path / "a.mp4", range(3))
+    (tmp_path / "b.mp4.part").touch()
+    assert [entry.path.name for entry in entries_in(str(tmp_path), None, DataOptions())] == [
+        "a.mp4"
+    ]
+    assert "b.mp4.part" in capsys.readouterr().err
+
+
+def test_frames_of_an_unknown_format_are_named(tmp_path):
+    Image.fromarray(numbered(0)).save(tmp_path / "1.ppm")
+    with pytest.raises(UserError, match="1.ppm is named like a frame"):
+        open_clips([tmp_path])
+
+
 def test_thumbnails_are_no_frames(tmp_path):
     for t in range(3):
         record(tmp_path / f"lesson{t}.mp4", range(3))
@@ -344,7 +359,9 @@ def test_thumbnails_are_no_frames(tmp_path):
         open_clips([tmp_path])
 
 
-@pytest.mark.parametrize("name, codec", [("a.avi", "mjpeg"), ("a.gif", "gif"), ("a.ts", "mpeg4")])
+@pytest.mark.parametrize(
+    "name, codec", [("a.avi", "mjpeg"), ("a.gif", "gif"), ("a.ts", "mpeg4"), ("a.webm", "libvpx")]
+)
 def test_a_video_with_a_wiped_part_is_refused(tmp_path, name, codec):
     def prepare(stream):
         if codec == "mjpeg":

@@ -172,3 +172,11 @@ def test_descriptions_that_were_named_are_not_passed_over(inputs, out):
     assert "add --descriptions" in refusal(pretrain, *flags)
     call(pretrain, *flags, "--descriptions")
     assert "psi_dm.0.weight" in saved(out / "next", "pretrain").tensors
+
+
+def test_a_new_frame_rate_is_named(inputs, out, capsys):
+    call(pretrain, *pretrain_flags(inputs, out), "--fps", 25)
+    flags = [*pretrain_flags(inputs, out / "next"), "--descriptions-from", out, "--fps", 50]
+    call(pretrain, *flags, "--init-from", out / "pretrain/best.safetensors")
+    said = capsys.readouterr().err
+    assert "frame rate of 25; this run's have 50" in said and "width over height" not in said

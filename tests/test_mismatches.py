@@ -90,7 +90,8 @@ def test_references_without_names_may_follow_the_other_system(tmp_path, capsys):
         ([f"sos {text}" for text in MANY], "have 'sos', and none of the references"),
         ([text.replace("ü", "") for text in MANY], "of the references have 'ü', and none"),
         ([text if len(text) < 48 else f"{text[:44]}..." for text in MANY], "have '…'"),
-        (MANY[20:] + MANY[:20], "no better than others"),
+        (MANY[::-1], "no better than others"),
+        (MANY[:10] + MANY[20:30] + MANY[10:20] + MANY[30:], "matches other references"),
         (MANY[:30] + MANY[31:38] + [MANY[0]] + MANY[38:], "From about sentence 31"),
         (MANY[:4] + ["", ""] + MANY[4:12] + MANY[14:], "From about sentence 7"),
     ],
@@ -195,3 +196,36 @@ def test_an_id_is_scored_once(tmp_path, capsys):
     assert "lists the sample_id a 2 times" in refusal(evaluate, *flags)
     for column, cells in (("id", "abcd"), ("frames", "1231"), ("signer_id", "aaba")):
         assert scored(capsys, *results_table(tmp_path, column, cells))["sentences"] == 4
+
+
+@pytest.mark.parametrize("wrapped", ["<sos> {}", "{}<|im_end|>", "[CLS] {} [SEP]", "('{}',)"])
+def test_a_mark_on_every_sentence_of_a_table_is_refused(tmp_path, wrapped):
+    texts = [wrapped.format(text) for text in TRUE]
+    write_rows(tmp_path / "both.csv", ("ours", "true"), *zip(texts, texts, strict=True))
+    hyp = ["--hyp", tmp_path / "both.csv", "--hyp-column", "ours"]
+    ref = ["--ref", tmp_path / "both.csv", "--ref-column", "true"]
+    assert "starts or ends with" in refusal(evaluate, *hyp, *ref)
+
+
+@pytest.mark.parametrize(
+    "texts, doubt",
+    [
+        ([f"{text} ." for text in MANY], ""),
+        ([f"startseq {text}" for text in MANY], "starts with 'startseq'"),
+        ([f"{text} EOS" for text in MANY], "ends with 'EOS'"),
+        ([f"{'x' * n}y {text}" for n, text in enumerate(MANY)], "is an id"),
+        (MANY * 3, "equal groups of 3"),
+        ([*MANY, "40"], "no letters, such as '40'"),
+    ],
+)
+def test_what_may_be_no_reference_is_named(tmp_path, capsys, texts, doubt):
+    call(evaluate, *flags_for(tmp_path, texts, texts))
+    said = capsys.readouterr().err
+    assert doubt in said and bool(said) == bool(doubt)
+
+
+def test_the_rule_of_a_markdown_table_is_no_row(tmp_path, capsys):
+    rows = ["| ours | true |", "|:-----|-----:|", *(f"| {text} | {text} |" for text in TRUE)]
+    table = written(tmp_path / "both.md", rows)
+    flags = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "true"]
+    assert scored(capsys, "--json", *flags)["sentences"] == len(TRUE)

@@ -258,9 +258,10 @@ def test_a_score_says_how_many_clips_the_model_has_seen(inputs, trained, out, ca
         "utf-8"
     )
     assert json.loads((out / "eval/test.json").read_text())["seen"] == {"train": 1, "dev": 2}
-    for split in ("train", "dev"):
-        call(evaluate, *flags, "--split", split)
-        assert "seen" not in capsys.readouterr().out
+    call(evaluate, *flags, "--split", "dev")
+    assert "seen" not in capsys.readouterr().out
+    call(evaluate, *flags, "--split", "train")
+    assert "8 were in its train split" in capsys.readouterr().out
 
 
 def test_the_same_result_is_kept_once_and_can_be_compared_with(trained, out, capsys):

@@ -14,7 +14,7 @@ from support.reading import arrays
 from support.reading.clips import Entry
 from support.reading.corpus import Corpus
 from support.reading.folders import names_in
-from support.reading.frame_order import MAX_THUMBNAILS
+from support.reading.frame_choice import MAX_THUMBNAILS
 from support.reading.images import IMAGE_SUFFIXES
 from support.reading.manifest import manifest_in
 from support.reading.video import VIDEO_SUFFIXES
@@ -56,6 +56,10 @@ def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
 
     # A few pictures beside videos are thumbnails. Far more than that are the frames of one clip.
     if clips and len(pictures) <= MAX_THUMBNAILS * len(clips):
+        others = sorted(inner.name for inner in {*inside} - {*clips})
+        if others:
+            examples = ", ".join(others[:5]) + (", ..." if len(others) > 5 else "")
+            say(f"Leaving out {len(others)} of the files in {path}, as no clips: {examples}")
         return [entry_for(clip, args.fps) for clip in clips]
     if len(videos) > 1:
         cause = f"{path} holds {len(videos)} videos and {len(pictures)} pictures"

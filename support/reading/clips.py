@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from support.errors import UserError, first_line
-from support.reading import arrays, frame_order, images, video
+from support.reading import arrays, frame_choice, frame_order, images, video
 from support.reading.file_cache import FileCache
 from support.reading.video import WHOLE, Span
 
@@ -154,7 +154,7 @@ def folder_paths(entry: Entry, cache: FileCache) -> list[str]:
     """Those of a folder's frames. To put them in order is slow, and only a part needs it now."""
     folder = entry.path
     if entry.span is None:
-        return [f"{folder}/{name}" for name in sorted(frame_order.frame_names(folder))]
+        return [f"{folder}/{name}" for name in sorted(frame_choice.frame_names(folder))]
     if not entry.fps:
         raise UserError(f"{folder} is a folder of frames, so its start and end need --fps.")
 

@@ -238,8 +238,14 @@ def split_rows(
     number = first_number
     try:
         for cells in reader:
-            yield f"{path.name} row {number}", [cell.strip() for cell in cells]
+            if not is_markdown_rule(header.separator.join(cells)):
+                yield f"{path.name} row {number}", [cell.strip() for cell in cells]
             number = first_number + reader.line_num
     except csv.Error:
         advice = "double it, and quote its cell"
         raise UserError(f'{path.name} row {number}: a quote (") is stray; {advice}.') from None
+
+
+def is_markdown_rule(line: str) -> bool:
+    """Such as |:---|---:|, under the header."""
+    return "|" in line and "---" in line and not line.strip("|-: ")

@@ -27,6 +27,7 @@ VIDEO_SUFFIXES = (
 # FFmpeg's names for those. It would read playlists too, which could open other files or URLs.
 CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
+DAMAGE_WARNINGS = "invalid as first byte"  # in a webm or mkv file, from which it then skips on
 SIDE_BY_SIDE = 1
 TOP_AND_BOTTOM = 2
 
@@ -87,6 +88,8 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
             yield video
     except (av.FFmpegError, EOFError):
         kinds = "an mp4, mov, webm, mkv, avi, gif, mpg, mts, wmv, flv, ogv or mxf"
+        if path.suffix.lower() not in VIDEO_SUFFIXES:
+            raise UserError(f"{path} is no clip: give a folder of frames, or {kinds}.") from None
         raise UserError(f"{path} is damaged, truncated, or not {kinds}.") from None
 
 
@@ -267,7 +270,9 @@ def has_wiped_part(video: Video, path: Path) -> bool:
 
 
 def is_truncated(video: Video, path: Path, warnings: str, seems_empty: bool) -> bool:
-    """Whether the file has lost frames that it declares."""
+    """Whether the file has lost frames."""
+    if re.search(DAMAGE_WARNINGS, warnings):
+        return True
     # A browser's recording declares no length, and may stop anywhere.
     if video.container.format.name == "matroska,webm" and video.container.duration is None:
         return False

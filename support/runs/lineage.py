@@ -138,7 +138,8 @@ class Lineage:
             changes.append(describe_change(label, earlier[name], self.identity[name]))
 
         advice = START_AGAIN
-        if changed == [PARENT] and earlier[PARENT] is not None:
+        is_last = saved.path == self.args.last_checkpoint()  # only that can stand in for the parent
+        if changed == [PARENT] and earlier[PARENT] is not None and is_last:
             flag = "--init-from" if is_warm_start else "--checkpoint"
             advice = f"go on as it began with {flag} {saved.path}, {START_AGAIN}"
         cause = f"{saved.path.parent} holds a run with other settings ({'; '.join(changes)})"

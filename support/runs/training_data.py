@@ -1,5 +1,6 @@
 """Opening the data of a training run, and finding what it decides about the network."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from support.reading.overlaps import listed_twice
 from support.reading.shapes import typical_aspect
 from support.runs.checkpoint import read_header
 from support.runs.extractor import Extractor
+from support.runs.header import Settings
 from support.runs.network import check_backbone
 from support.runs.options import RunOptions
 from support.runs.parent import Parent
@@ -100,6 +102,8 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
         aspect = extractor.header.settings["aspect"] if extractor else None
         if not are_features:
             aspect = typical_aspect(corpus.all_entries("train"))  # as describe.py finds it
+        if parent is not None:
+            mention_new_footage(parent.checkpoint.header.settings, frame_rate, aspect)
     if frame_rate is None and not are_features:
         say(
             "The clips' frame rate is not known, so this model will resample no video; "
@@ -163,3 +167,14 @@ def check_stage_1_reads(
 def typical_rate(clips: list[Clip]) -> float | None:
     """The median frame rate. None if that of most clips is unknown."""
     return statistics.median_low(clip.fps or 0 for clip in clips) or None
+
+
+def mention_new_footage(settings: Settings, frame_rate: float | None, aspect: float | None) -> None:
+    """After --init-from, the new clips decide both, and the weights must get used to them."""
+    changes = [
+        ("frame rate", settings.get("frame_rate"), frame_rate),
+        ("width over height", settings.get("aspect"), aspect),
+    ]
+    for name, old, new in changes:
+        if old and new and not math.isclose(old, new, rel_tol=0.02):
+            say(f"The checkpoint's clips had a {name} of {old:.3g}; this run's have {new:.3g}.")

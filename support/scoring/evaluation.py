@@ -64,7 +64,7 @@ class Evaluation[Options: EvaluationOptions]:
     def provenance(self, notices: Notices) -> Provenance:
         header = self.checkpoint.header
         seen = Seen.by(header)
-        earlier_splits = SPLITS[: SPLITS.index(self.split)]
+        earlier_splits = SPLITS[: SPLITS.index(self.split)] or ("train",)
         counts = {split: seen.count(split, self.clips) for split in earlier_splits}
         changed = notices.count()
         records = self.checkpoint.records

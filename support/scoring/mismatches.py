@@ -12,7 +12,7 @@ from support.scoring.text import UNSPACED, normalise
 MIN_SENTENCES = 20  # fewer show nothing by their shares
 SAMPLE = 200  # the last sentences, as a line lost anywhere puts those out of step
 ABOVE_CHANCE = 1  # points of chrF
-SHIFTS = (1, -1, 2, -2)  # lines
+MAX_PAIRS = 50_000  # of lines to compare, beyond those that are within two of each other
 # For the share of words that two sentences have in common:
 MIN_GAIN = 0.1  # on each line, by a shift
 MIN_TOTAL_GAIN = 1.5  # beyond that, over a stretch of lines
@@ -58,10 +58,12 @@ def mention_punctuation(hypotheses: list[str], references: list[str], source: st
 
 
 def mention_shift(hypotheses: list[str], references: list[str], source: str) -> None:
-    """A line that is lost in one place, and added in another, puts those between out of step."""
+    """A lost line puts a stretch out of step. So do parts that are joined in the wrong order."""
     ours = [words_of(text) for text in hypotheses]
     theirs = [words_of(text) for text in references]
-    for shift in SHIFTS:
+    farthest = min(max(2, MAX_PAIRS // (2 * len(ours))), len(ours))
+    for shift in sorted(range(-farthest, farthest + 1), key=abs):
+        needed = MIN_TOTAL_GAIN * (1 if abs(shift) <= 2 else 2)  # as there are many more to try
         first = 0  # of a stretch of lines that gain by the shift
         total = 0.0
         for i in range(max(0, -shift), min(len(ours), len(ours) - shift)):
@@ -69,8 +71,8 @@ def mention_shift(hypotheses: list[str], references: list[str], source: str) -> 
                 first = i
                 total = 0.0
             total += overlap(ours[i], theirs[i + shift]) - overlap(ours[i], theirs[i]) - MIN_GAIN
-            if total > MIN_TOTAL_GAIN:
-                cause = f"From about sentence {first + 1}, {source} matches nearby references"
+            if total > needed:
+                cause = f"From about sentence {first + 1}, {source} matches other references"
                 say(f"{cause} better than its own; check the order of its lines.")
                 return
 

@@ -1,5 +1,6 @@
 """What programs write around a sentence. If both files had it, it would count as matching."""
 
+import os
 import re
 import unicodedata
 from contextlib import suppress
@@ -62,6 +63,7 @@ CODES = [
     r"<pad>|</?s>|@@ | ##\w|▁|Ġ[a-z]+Ġ|\b[a-z]{2}_[A-Z]{2}\b",  # a tokenizer's marks
     r"%[C-E][0-9A-F]%[89AB][0-9A-F]",  # the %C3%A4 of a web address
     r"""^\[["'].*["']\]$""",  # ['a list']
+    r"""^b["'].*["']$""",  # b'bytes'
     r"\ufffd|^\?{4}",  # what an encoding has put for characters that it lacks
     r"[A-Za-z]√[^\s\d]",  # S√ºden, as Excel on a Mac reads "Süden"
 ]
@@ -122,3 +124,21 @@ def line_numbers(lines: list[str]) -> list[str]:
         if first_word in (str(index), str(index + 1)):
             numbers.append(first_word)
     return numbers
+
+
+def check_no_wrapper(references: list[str], source: str) -> None:
+    """A mark such as <sos> or <|im_end|> is known by being at one end of every sentence."""
+    for shared in shared_ends(references):
+        if re.search(r"[][<>{}()|\\]", shared.replace("<unk>", "")):
+            cause = f"every sentence of {source} starts or ends with {shared.strip()!r}"
+            raise UserError(f"{cause}; remove that from both sides, as it would count as matching.")
+
+
+def shared_ends(texts: list[str]) -> list[str]:
+    """What they all start with, and what they all end with. Two sentences may agree by chance."""
+    distinct = list(set(texts))
+    if len(distinct) < 3:
+        return []
+    start = os.path.commonprefix(distinct)  # which compares any texts, by character
+    end = os.path.commonprefix([text[::-1] for text in distinct])[::-1]
+    return [start, end]

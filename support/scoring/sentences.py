@@ -26,7 +26,14 @@ from support.scoring.mismatches import (
     check_periods_agree,
     mention_doubts,
 )
-from support.scoring.not_words import LABEL, check_no_codes, check_only_words, codes_in
+from support.scoring.not_words import (
+    LABEL,
+    check_no_codes,
+    check_no_wrapper,
+    check_only_words,
+    codes_in,
+)
+from support.scoring.odd_references import mention_odd_references
 from support.scoring.pairing import (
     Sentences,
     check_no_clip_is_repeated,
@@ -45,6 +52,7 @@ SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     """The hypotheses of --hyp, in the order of the references, and the references of --ref."""
     references = as_references(read_sentences("ref", args))
+    check_no_wrapper(references.texts, references.source)
     if args.period:
         check_period_can_be_added(references.texts, references.source)
     hypotheses = read_sentences("hyp", args)
@@ -53,6 +61,7 @@ def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     if hypotheses.names and not references.names:  # --compare can then be paired by them
         references = replace(references, names=hypotheses.names, names_come_from=hypotheses.source)
     check_no_clip_is_repeated(references)
+    mention_odd_references(references)
     return texts, references
 
 
