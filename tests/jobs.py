@@ -36,6 +36,7 @@ def run_script(words, environment, folder):
 
     gc.freeze()  # or a collection would touch, and so copy, all that the server has imported
     os.fsync = lambda descriptor: None  # as in conftest.py
+    sys.dont_write_bytecode = False  # so that the project is compiled once, and not in every job
 
     os.environ.clear()
     os.environ.update(environment)

@@ -32,7 +32,7 @@ def test_two_ranks_give_the_loss_and_gradients_of_one(inputs, out, flags):
     assert_same_first_step(out / "1", out / "2")
 
 
-def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
+def test_the_recipe_on_two_ranks(inputs, out, capsys, monkeypatch):
     run = out / "two"
     assert "No problems" in launch("data.py", "--data", inputs / "data").stderr
     whole = describe.pipeline.describe
@@ -53,7 +53,7 @@ def test_the_recipe_under_torchrun(inputs, out, capsys, monkeypatch):
         )
     assert (
         "global batch 4 = 2 x 2"
-        in launch("pretrain.py", *pretrain_flags(inputs, run), ranks=2, real=True).stderr
+        in launch("pretrain.py", *pretrain_flags(inputs, run), ranks=2).stderr
     )
     launch("finetune.py", *finetune_flags(run), "--small-vocab", ranks=2)
 

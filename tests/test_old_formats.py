@@ -232,12 +232,12 @@ def test_three_steps_of_each_stage_are_those_of_the_last_release(inputs, out, mo
 
 def other_networks():
     """Flags for the networks that only some releases could store."""
+    t5 = ["--lm", "google-t5/t5-small"]
     return {
         "eb90ce5": [
-            ["--lm", "google-t5/t5-small"],
-            ["--lm", "google-t5/t5-small", "--small-vocab"],
+            [*t5, "--backbone", "timm/test_efficientnet", "--temporal", "separate"],
+            [*t5, "--backbone", "timm/test_resnet", "--small-vocab"],
             ["--backbone", "timm/test_vit", "--small-vocab"],
-            ["--backbone", "timm/test_efficientnet", "--temporal", "separate"],
         ],
         "caa5d6f": [["--backbone", "regnet_y_400mf"], ["--backbone", "shufflenet_v2_x0_5"]],
     }
