@@ -140,6 +140,12 @@ def with_clap(content, width, height, right, down):
         (["20260101_101500_0", "20260101_101500_1", "20260101_163000_0"], "several clips"),
         (["20260101_105959_0", "20260101_105959_1", "20260101_110000_0"], None),
         (["08", "09", "10", "100"], None),
+        (["7_920", "7_960", "8_000", "8_040"], None),
+        (["0_0", "0_25", "0_5", "0_75", "1_0"], "is 0_5.png before 0_25.png"),
+        (["0s920ms", "0s960ms", "1s0ms", "1s40ms"], None),
+        (["0.8", "0.9", "1.0", "1.1"], None),
+        (["12_59_59_920", "12_59_59_960", "13_00_00_000"], None),
+        ([f"{n % 1000:03}" for n in range(940, 1060)], "is 000.png after 999.png"),
     ],
 )
 def test_frames_without_a_clear_order_are_refused(tmp_path, names, cause):
@@ -322,8 +328,10 @@ def test_a_part_of_a_screen_recording_is_what_the_screen_showed(tmp_path, first,
         ("2026010112000{}-0{}.png", True),
         ("signer01_take0{}_00{}.png", False),
         ("frame{0}{1}_0.png", True),
-        ("120{}_{}00.png", True),
-        ("{}.{}.png", True),
+        ("signer01_0{}_00{}.png", False),
+        ("take{}_{}_rgb.png", False),
+        ("take{}.00{}.png", False),
+        ("take{}_0{}0.png", False),
     ],
 )
 def test_the_frames_of_two_clips_are_not_joined(tmp_path, name, is_one_clip):

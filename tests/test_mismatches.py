@@ -213,8 +213,8 @@ def test_a_mark_on_every_sentence_of_a_table_is_refused(tmp_path, wrapped):
         ([f"{text} ." for text in MANY], ""),
         ([f"startseq {text}" for text in MANY], "starts with 'startseq'"),
         ([f"{text} EOS" for text in MANY], "ends with 'EOS'"),
-        ([f"{'x' * n}y {text}" for n, text in enumerate(MANY)], "is an id"),
-        (MANY * 3, "equal groups of 3"),
+        ([f"{'x' * n}y {text}" for n, text in enumerate(MANY)], "remove any id"),
+        (MANY * 3, "is there 3 times"),
         ([*MANY, "40"], "no letters, such as '40'"),
     ],
 )

@@ -59,11 +59,11 @@ def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
         others = sorted(inner.name for inner in {*inside} - {*clips})
         if others:
             examples = ", ".join(others[:5]) + (", ..." if len(others) > 5 else "")
-            say(f"Leaving out {len(others)} of the files in {path}, as no clips: {examples}")
+            say(f"Leaving out {len(others)} of the files in {path}, which are no clips: {examples}")
         return [entry_for(clip, args.fps) for clip in clips]
     if len(videos) > 1:
         cause = f"{path} holds {len(videos)} videos and {len(pictures)} pictures"
         raise UserError(f"{cause}; name the videos themselves, or move them out of the folder.")
-    if videos:  # the frames were probably cut from it
-        say(f"The pictures in {path} are taken as one clip, and {videos[0].name} is left out.")
+    if clips:  # such as the video that the frames were cut from
+        say(f"The pictures in {path} are taken as one clip, and {clips[0].name} is left out.")
     return [entry_for(name, args.fps)]

@@ -51,7 +51,7 @@ def frame_names(folder: Path) -> list[str]:
 
 
 def check_is_no_folder_of_videos(folder: Path, pictures: list[str], other_names: list[str]) -> None:
-    """A video may lie beside its own frames. But a picture for each video is a thumbnail."""
+    """A video may lie beside its own frames. But a few pictures for each video are thumbnails."""
     videos = [name for name in other_names if name.lower().endswith(VIDEO_SUFFIXES)]
     videos = [name for name in videos if not name.startswith(".")]
     if videos and len(pictures) <= MAX_THUMBNAILS * len(videos):
@@ -60,10 +60,10 @@ def check_is_no_folder_of_videos(folder: Path, pictures: list[str], other_names:
 
 
 def check_cover_is_no_frame(folder: Path, unnumbered: set[str], series: str) -> None:
-    """A browser saves frame.png, then frame (1).png. Finder's second is frame 2.png."""
+    """A browser saves frame.png, then frame (1).png. Other programs go on with frame_2.png."""
     for name in sorted(unnumbered):
         stem = name.lower().rpartition(".")[0]
-        if series in (f"{stem} (/)", f"{stem}(/)", f"{stem} /"):
+        if series.rstrip("/()_- ") == stem:
             raise UserError(f"{folder / name} may be the first frame; number it, or remove it.")
 
 

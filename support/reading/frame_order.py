@@ -5,6 +5,7 @@ import re
 from decimal import Decimal
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
@@ -12,14 +13,13 @@ from support.errors import UserError
 from support.reading.frame_choice import INTEGER, frame_names
 
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
-COUNTED = re.compile(r"(.*[^0-9.])([0-9]+)\.\w+")  # take2_001.png has take2_ and the count 001
 # A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
-TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d|\d{8}\D?\d{6})\D\d+\.\w+$")
-HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")  # of a counter, a date or a clock
+TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d\D\d\d?|\d{8}\D?\d{6}\D\d+)\.\w+$")
+# The last value before a counter, a month, an hour, a day, a minute or a clock starts again.
+HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")
 MAX_COUNT_BY_CHANCE = 3  # so few numbers may be consecutive without being a count
-MAX_COUNT_STEP = 7  # a last number that rises by more is in milliseconds
-FRACTION_DIGITS = (1, 2, 3, 6, 9)  # tenths, hundredths, and milli-, micro- and nanoseconds
 TIMESTAMP_DIGITS = 10  # the seconds since 1970 have so many
+MAX_LEAP = 4  # times the usual step from one frame to the next
 MAX_PAUSE = 2  # seconds between two frames of a clip
 RENUMBER = "keep one clip's frames, and number them 1, 2, 3"
 
@@ -33,11 +33,11 @@ def frame_files(folder: Path) -> list[str]:
         # The first number of every name, then the second of every name, and so on.
         columns = list(zip(*[numbers[name] for name in names], strict=True))
         check_decimals_agree(folder, names)
-        check_is_one_clip(folder, names)
         check_numbers_differ(folder, names, numbers)
         check_last_number_is_whole(folder, names)
         check_count_is_in_order(folder, names, columns)
         check_count_does_not_run_over(folder, names, columns)
+        check_is_one_clip(folder, names, columns)
     return [os.path.join(folder, name) for name in names]
 
 
@@ -64,8 +64,10 @@ def check_last_number_is_whole(folder: Path, names: list[str]) -> None:
     # The digits after a point may start with a zero, and never end in one. A count has 10 and 20.
     has_leading_zero = any(re.match("0[0-9]", digits) for digits in last_numbers)
     has_trailing_zero = any(re.search("[0-9]0$", digits) for digits in last_numbers)
-    is_a_date = len(last_numbers[0]) >= TIMESTAMP_DIGITS
-    if not (is_a_date or (has_leading_zero and not has_trailing_zero)):
+    follows_seconds = integers_in(names[0])[:-1] != integers_in(names[-1])[:-1]
+    may_be_fraction = (has_leading_zero or follows_seconds) and not has_trailing_zero
+    is_a_timestamp = len(last_numbers[0]) >= TIMESTAMP_DIGITS
+    if not is_a_timestamp and not may_be_fraction:
         return
 
     def as_a_fraction(name: str) -> tuple[list[int], str]:
@@ -81,22 +83,18 @@ def check_orders_agree(folder: Path, names: list[str], other_order: list[str]) -
             raise UserError(f"{cause}; number them 1, 2, 3.")
 
 
-def check_is_one_clip(folder: Path, names: list[str]) -> None:
-    """Refuse names whose count starts again, as in take1_0.png, take1_1.png, take2_0.png."""
-    first = COUNTED.fullmatch(names[0])
-    second = COUNTED.fullmatch(names[1])
-    last = COUNTED.fullmatch(names[-1])
-    if first is None or second is None or last is None:
+def check_is_one_clip(folder: Path, names: list[str], columns: list[tuple[int, ...]]) -> None:
+    """Refuse names such as take1_0.png, take1_1.png, take2_0.png, unless they are times."""
+    changing = [i for i, column in enumerate(columns) if len(set(column)) > 1]
+    if len(changing) < 2:
         return
-    if first[1] != second[1] or first[1] == last[1]:  # no count, or one that never starts again
+    count_index = changing[-1]
+    prefixes = list(zip(*columns[:count_index], strict=True))
+    if len(set(prefixes)) == len(names):  # the earlier numbers are a count of their own
         return
 
-    if TIMECODE.search(names[0]):
-        is_one_clip = clock_runs_on(names)
-    else:  # the last number may be the milliseconds after a second
-        is_a_count = int(second[2]) - int(first[2]) <= MAX_COUNT_STEP
-        is_one_clip = not is_a_count and len(second[2]) in FRACTION_DIGITS
-    if not is_one_clip:
+    is_timecode = TIMECODE.search(names[0]) and clock_runs_on(names)
+    if not is_timecode and not fraction_runs_on(names, count_index):
         cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
         raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
 
@@ -108,6 +106,22 @@ def clock_runs_on(names: list[str]) -> bool:
         digits = "".join(INTEGER.findall(name)[:-1])
         times.append(60 * int(digits[-4:-2] or 0) + int(digits[-2:]))
     return all((after - before) % 3600 <= MAX_PAUSE for before, after in pairwise(times))
+
+
+def fraction_runs_on(names: list[str], index: int) -> bool:
+    """Whether the number at this index is a fraction of a second: 7_920, 7_960, 8_000, 8_040."""
+    within_seconds = []  # the steps from one frame to the next
+    across_seconds = []
+    digits = max(len(INTEGER.findall(name)[index]) for name in names)
+    for before, after in pairwise(integers_in(name) for name in names):
+        step = (after[index] - before[index]) / 10**digits
+        if before[:index] == after[:index]:
+            within_seconds.append(step)
+            continue
+        # The last digit of the seconds rises by one, from 59 to 00 too.
+        seconds = (after[index - 1] - before[index - 1]) % 10
+        across_seconds.append((seconds or 10) + step)
+    return max(across_seconds) <= MAX_LEAP * median(within_seconds)
 
 
 def check_numbers_differ(folder: Path, names: list[str], numbers: dict[str, list[int]]) -> None:
@@ -137,7 +151,8 @@ def check_count_does_not_run_over(
     leap = max(after - before for before, after in pairwise(leading))
     other_steps = leading[-1] - leading[0] - leap
     has_both_ends = leading[0] <= 1 and HIGHEST.fullmatch(str(leading[-1]))
-    if len(names) > 2 and has_both_ends and leap > 10 * (other_steps + 1):
+    is_great = leap > other_steps + 10  # clearly more than all the other steps together
+    if len(names) > 2 and has_both_ends and is_great:
         cause = f"the order of the frames in {folder} is unclear (is {names[0]} after {names[-1]}?)"
         raise UserError(f"{cause}; {RENUMBER}.")
 

@@ -206,7 +206,8 @@ def timestamps(path: Path, span: Span | None) -> np.ndarray:
 
     # Usually each packet is a frame, and then the times start at a key frame and are well apart.
     gaps = np.diff(times)
-    if len(gaps) > 0 and times[0] >= first_key and gaps.min() > np.median(gaps) / 2:
+    are_well_apart = len(gaps) > 0 and gaps.min() > np.median(gaps) / 2
+    if are_well_apart and times[0] >= first_key:
         return times
 
     # Otherwise some may be hidden frames, or ones whose key frame was cut off. Decoding tells.
@@ -248,12 +249,12 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
     return packets
 
 
-def stops_before_its_length(video: Video, reached: float, is_as_indexed: bool) -> bool:
+def stops_before_its_length(video: Video, reached: float, has_all_listed: bool) -> bool:
     """For the containers in which FFmpeg gives no warning of a loss."""
     kind = video.container.format.name
     if kind == "avi":  # a frame's time is its place, so one that is lost moves the later ones up
         declared = video.stream.frames * float(video.stream.time_base or 0)
-        return reached < declared - 0.1 and not is_as_indexed  # its last frame may be held long
+        return reached < declared - 0.1 and not has_all_listed  # its last frame may be held long
     if kind not in ("asf", "flv", "mxf"):
         return False
     if video.container.duration is None:  # FFmpeg drops that of a wmv file that is too small for it

@@ -59,13 +59,13 @@ def read_column(
 
     may_hide_splits = has_other_columns and "split" not in header.positions
     if args.split and flag == "ref" and may_hide_splits and not splits_in_name(path):
-        advice = "name it with --columns split=A, or leave out --split"
+        advice = "name it with --columns split=COLUMN, or leave out --split"
         raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
 
     if "split" not in header.positions:
         check_is_named_for(args.split_name, path)
         check_no_column_holds_splits(path, header, unread)
-    if "video" not in header.positions and "name" not in header.positions:
+    if header.positions.keys().isdisjoint({"video", "name", "split"}):  # each split may count anew
         check_no_row_is_repeated(path, header, unread)
 
     if not getattr(args, f"{flag}_column") and not typed_text_column(args):
@@ -106,7 +106,7 @@ def check_is_named_for(split: str | None, path: Path) -> None:
 def check_no_column_holds_splits(
     path: Path, header: tables.TableHeader, unread: dict[int, list[str]]
 ) -> None:
-    """It may have any name, such as subset. In test.csv it tells of an earlier division."""
+    """It may have any name. In a file such as test.csv, it tells of an earlier division."""
     if len(splits_in_name(path)) == 1:
         return
     for i, cells in unread.items():
@@ -120,15 +120,14 @@ def check_no_row_is_repeated(
     path: Path, header: tables.TableHeader, unread: dict[int, list[str]]
 ) -> None:
     """Two clips may have the same sentences, but not the same id too."""
-    row_counts = Counter(zip(*unread.values(), strict=True))
-    for row, count in row_counts.items():
-        if count == 1:
-            continue
-        for cell, (i, cells) in zip(row, unread.items(), strict=True):
-            if NAME_OF_IDS.search(header.names[i]) and len(set(cells)) == len(row_counts):
-                cause = f"{path} lists the {header.names[i] or 'row'} {cell} {count} times"
-                raise UserError(f"{cause}; keep one row for each.")
-        return
+    distinct_rows = len(set(zip(*unread.values(), strict=True)))
+    for i, cells in unread.items():
+        # A column of ids tells most rows apart, and as many as all these columns do together.
+        holds_ids = NAME_OF_IDS.search(header.names[i]) and len(set(cells)) == distinct_rows
+        if holds_ids and len(cells) / 2 < distinct_rows < len(cells):
+            [(cell, count)] = Counter(cells).most_common(1)
+            cause = f"{path} lists the {header.names[i] or 'row'} {cell} {count} times"
+            raise UserError(f"{cause}; keep one row for each.")
 
 
 def check_no_rival_column(

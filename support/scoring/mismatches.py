@@ -10,7 +10,7 @@ from support.scoring import chrf
 from support.scoring.text import UNSPACED, normalise
 
 MIN_SENTENCES = 20  # fewer show nothing by their shares
-SAMPLE = 200  # the last sentences, as a line lost anywhere puts those out of step
+SAMPLE = 200  # the last sentences, for mention_chance. A line lost anywhere shifts those.
 ABOVE_CHANCE = 1  # points of chrF
 MAX_PAIRS = 50_000  # of lines to compare, beyond those that are within two of each other
 # For the share of words that two sentences have in common:
@@ -64,7 +64,7 @@ def mention_shift(hypotheses: list[str], references: list[str], source: str) -> 
     farthest = min(max(2, MAX_PAIRS // (2 * len(ours))), len(ours))
     for shift in sorted(range(-farthest, farthest + 1), key=abs):
         needed = MIN_TOTAL_GAIN * (1 if abs(shift) <= 2 else 2)  # as there are many more to try
-        first = 0  # of a stretch of lines that gain by the shift
+        first = 0  # of a stretch of lines that gain by the shift. It starts anew when that is lost.
         total = 0.0
         for i in range(max(0, -shift), min(len(ours), len(ours) - shift)):
             if total <= 0:

@@ -23,7 +23,7 @@ def mention_odd_references(references: Sentences) -> None:
     # Such as an n-best list, or the results of several models below each other.
     repeats = math.gcd(*Counter(texts).values())
     if repeats > 1 and not references.names:
-        cause = f"The sentences of {source} come in equal groups of {repeats}"
+        cause = f"Every sentence of {source} is there {repeats} times, or a multiple of that"
         say(f"{cause}; if those are several outputs for one clip, keep one.")
 
     sentences = [text.split() for text in set(texts)]
@@ -37,4 +37,4 @@ def mention_outer_words(words: list[str], source: str, verb: str) -> None:
     if len(set(words)) == 1 and any(character.isalnum() for character in words[0]):
         say(f"Every sentence of {source} {verb} with {words[0]!r}; if that is a mark, remove it.")
     if len(set(words)) == len(words) and verb == "starts":
-        say(f"No two sentences of {source} start alike; if {min(words)!r} is an id, remove those.")
+        say(f"No two sentences of {source} start alike; remove any id, such as {min(words)!r}.")
