@@ -26,6 +26,10 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all that PyTorch has imported
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton would report what is still frozen as leaks
+
+
 @pytest.fixture(scope="session", autouse=True)
 def no_waiting_for_the_disk():
     """Only a power cut could tell, and the tests write hundreds of checkpoints."""

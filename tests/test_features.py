@@ -97,10 +97,10 @@ def test_videos_and_features_are_translated_in_one_call(inputs, extracted):
     assert from_video is not None and from_video == from_features
 
 
-def test_features_of_another_psi_vis_are_refused(inputs, extracted, trained, out, capsys):
+def test_features_of_another_psi_vis_are_refused(inputs, extracted, trained_resnet, out, capsys):
     features = ["--data", extracted / "moved", "--out", out]
-    stage_1 = trained / "pretrain/best.safetensors"
-    stage_2 = trained / "finetune/best.safetensors"
+    stage_1 = trained_resnet / "pretrain/best.safetensors"
+    stage_2 = trained_resnet / "finetune/best.safetensors"
     assert "not from this model's" in refusal(evaluate, *features, "--checkpoint", stage_2)
     assert "not from the ψ_vis" in refusal(finetune, *features, "--checkpoint", stage_1)
     assert "no mapper for this" in refusal(finetune, *features, "--init-from", stage_2)

@@ -69,9 +69,9 @@ def parts_equal_to(model, tensors):
         ("--no-mapper --no-video", "psi_ma", "psi_dm psi_ma psi_vis"),
     ],
 )
-def test_the_line_says_what_was_done(inputs, trained, out, start, flags, new, unused):
-    source = saved(trained, "finetune")
-    flags = [*pretrain_flags(inputs, out), "--init-from", source.path, *flags.split()]
+def test_the_line_says_what_was_done(inputs, trained_resnet, out, start, flags, new, unused):
+    source = saved(trained_resnet, "finetune")
+    flags = [*resnet_flags(inputs, out), "--init-from", source.path, *flags.split()]
     model, [took, *others] = start(pretrain, *flags)
     assert others == [set(new.split()), set(unused.split())]
     assert took == parts_equal_to(model, source.tensors)
@@ -141,9 +141,9 @@ def test_features_of_another_encoder_are_other_features(inputs, trained, out, st
     assert cause in refusal(evaluate, "--out", out, "--descriptions-from", other)
 
 
-def test_start_at_mean_is_only_for_a_new_mapper(inputs, trained, out, start):
-    source = saved(trained, "pretrain")
-    flags = [*pretrain_flags(inputs, out), "--init-from", source.path, "--start-at-mean"]
+def test_start_at_mean_is_only_for_a_new_mapper(inputs, trained_resnet, out, start):
+    source = saved(trained_resnet, "pretrain")
+    flags = [*resnet_flags(inputs, out), "--init-from", source.path, "--start-at-mean"]
     model, _ = start(pretrain, *flags)
     assert "psi_dm" in parts_equal_to(model, source.tensors)
     model, _ = start(pretrain, *flags, "--backbone", "resnet34")
