@@ -64,6 +64,8 @@ class Checkpoint:
             advice = "check --init-from"
             if stage:
                 advice = f"run {stage}.py, or name one with --checkpoint"
+            if stage == "pretrain":  # a stage 2 that began with it needs it again to resume
+                advice += " or --init-from"
             raise UserError(f"there is no checkpoint file {path}; {advice}.")
 
         with path.open("rb") as file:

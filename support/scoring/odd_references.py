@@ -1,10 +1,11 @@
 """Signs that a file of references holds more than references. A real data set can show each."""
 
 import math
+import statistics
 from collections import Counter
 
 from support.console import say
-from support.scoring.mismatches import MIN_SENTENCES
+from support.scoring.mismatches import MIN_SENTENCES, words_of
 from support.scoring.pairing import Sentences
 
 
@@ -26,10 +27,22 @@ def mention_odd_references(references: Sentences) -> None:
         cause = f"Every sentence of {source} is there {repeats} times, or a multiple of that"
         say(f"{cause}; if those are several outputs for one clip, keep one.")
 
+    mention_stray_line(texts[0], texts[1:], f"The first line of {source}")
+    mention_stray_line(texts[-1], texts[:-1], f"The last line of {source}")
+
     sentences = [text.split() for text in set(texts)]
     if len(sentences) >= MIN_SENTENCES and min(len(words) for words in sentences) > 1:
         mention_outer_words([words[0] for words in sentences], source, "starts")
         mention_outer_words([words[-1] for words in sentences], source, "ends")
+
+
+def mention_stray_line(line: str, others: list[str], place: str) -> None:
+    """A header or a footer may have any words. But it is short, and its words are its own."""
+    words = words_of(line)
+    other_words = [words_of(text) for text in others]
+    is_short = len(words) < statistics.median(len(each) for each in other_words) / 2
+    if is_short and all(words.isdisjoint(each) for each in other_words):
+        say(f"{place}, {line!r}, is unlike the others; if it is no sentence, remove it.")
 
 
 def mention_outer_words(words: list[str], source: str, verb: str) -> None:
