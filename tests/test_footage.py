@@ -143,6 +143,8 @@ def with_clap(content, width, height, right, down):
         (["7_920", "7_960", "8_000", "8_040"], None),
         (["0_0", "0_25", "0_5", "0_75", "1_0"], "is 0_5.png before 0_25.png"),
         (["0s920ms", "0s960ms", "1s0ms", "1s40ms"], None),
+        (["1700000000960", "1700000001000", "1700000001040"], None),
+        (["1700000000920", "1700000000960", "1700000001000", "1700003600000"], "a pause of 3599"),
         (["0.8", "0.9", "1.0", "1.1"], None),
         (["12_59_59_920", "12_59_59_960", "13_00_00_000"], None),
         ([f"{n % 1000:03}" for n in range(940, 1060)], "is 000.png after 999.png"),
@@ -403,10 +405,22 @@ def test_an_avi_may_hold_its_last_frame(tmp_path):
     assert numbers(*open_clips([tmp_path / "a.avi"])) == [7]
 
 
-def test_twelve_bits_in_sixteen_are_not_read_as_black(tmp_path):
-    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(tmp_path / "1.tiff")
-    with pytest.raises(UserError, match="12 of its 16 bits"):
-        numbers(*open_clips([tmp_path]))
+@pytest.mark.parametrize("bits", [8, 12, 14])
+def test_fewer_bits_in_sixteen_are_not_read_as_black(tmp_path, bits):
+    for t in range(3):
+        Image.fromarray(np.full((8, 8), 2**bits - 1, np.uint16)).save(tmp_path / f"{t}.tiff")
+    with pytest.raises(UserError, match="all nearly black"):
+        list(read_frames(*open_clips([tmp_path])))
+
+    Image.new("RGB", (8, 8), "white").save(tmp_path / "3.tiff")  # a clip may fade in
+    assert len(list(read_frames(*open_clips([tmp_path])))) == 4
+
+
+def test_the_patches_of_a_gif_are_no_frames(tmp_path):
+    for t, size in enumerate([(64, 64), (60, 70), (20, 64)]):
+        Image.new("RGB", size, "white").save(tmp_path / f"{t}.png")
+    with pytest.raises(UserError, match="2.png has a very different size"):
+        list(read_frames(*open_clips([tmp_path])))
 
 
 def test_videos_among_many_pictures_are_not_passed_over_in_silence(tmp_path, capsys):

@@ -174,6 +174,13 @@ def test_descriptions_that_were_named_are_not_passed_over(inputs, out):
     assert "psi_dm.0.weight" in saved(out / "next", "pretrain").tensors
 
 
+def test_a_random_backbone_is_named(inputs, trained, out, capsys):
+    flags = ["--data", inputs / "data", "--lang", "en", "--out", out, "--epochs", 1]
+    flags += ["--batch-size", 8, "--backbone", "timm/test_resnet"]
+    call(pretrain, *flags, "--init-from", trained / "pretrain/best.safetensors")
+    assert "psi_vis has random weights" in capsys.readouterr().err
+
+
 def test_a_new_frame_rate_is_named(inputs, out, capsys):
     call(pretrain, *pretrain_flags(inputs, out), "--fps", 25)
     flags = [*pretrain_flags(inputs, out / "next"), "--descriptions-from", out, "--fps", 50]

@@ -10,6 +10,7 @@ from helpers import call, refusal
 from test_scores import TRUE, scored, write_rows, written
 
 import evaluate
+from support.scoring.mismatches import mention_chance
 
 WORDS = [
     "regen",
@@ -212,11 +213,11 @@ def test_a_mark_on_every_sentence_of_a_table_is_refused(tmp_path, wrapped):
     [
         ([f"{text} ." for text in MANY], ""),
         ([f"startseq {text}" for text in MANY], "starts with 'startseq'"),
-        ([f"{text} EOS" for text in MANY], "ends with 'EOS'"),
+        ([f"{text} EOS" for text in MANY[:3]], "ends with 'EOS'"),
         ([f"{'x' * n}y {text}" for n, text in enumerate(MANY)], "remove any id"),
         (["Gold sentences", *MANY], "The first line of"),
         ([*MANY, "Total"], "The last line of"),
-        (["regen", *MANY], ""),
+        (["regen", *MANY, "Bye!"], ""),
         (MANY * 3, "is there 3 times"),
         ([*MANY, "40"], "no letters, such as '40'"),
     ],
@@ -232,3 +233,34 @@ def test_the_rule_of_a_markdown_table_is_no_row(tmp_path, capsys):
     table = written(tmp_path / "both.md", rows)
     flags = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "true"]
     assert scored(capsys, "--json", *flags)["sentences"] == len(TRUE)
+
+
+def test_shuffled_lines_are_nearly_always_named(capsys):
+    for seed in range(100):
+        mention_chance(random.Random(seed + 1).sample(MANY, 40), MANY, "shuffled")
+    assert capsys.readouterr().err.count("no better than others") >= 97
+
+
+def test_a_system_without_names_may_follow_the_other(tmp_path, capsys):
+    names = [f"{random.Random(n).getrandbits(32):x}.mp4" for n in range(40)]
+    named = [f"{name}\t{text}" for name, text in zip(names, MANY, strict=True)]
+    flags = [*flags_for(tmp_path, named[::-1], named), "--compare"]
+    assert "order of --hyp" in refusal(evaluate, *flags, written(tmp_path / "b.txt", MANY[::-1]))
+    assert scored(capsys, *flags, written(tmp_path / "b.txt", MANY))["sentences"] == 40
+
+
+@pytest.mark.parametrize("separator", ["\t", ",", "|"])
+def test_a_quotation_swallows_no_rows(tmp_path, capsys, separator):
+    def flags(*rows):
+        lines = [separator.join(row) for row in [("video", "text"), *rows]]
+        table = written(tmp_path / "a.csv", lines)
+        return ["--json", "--hyp", written(tmp_path / "hyp.txt", TRUE[:2]), "--ref", table]
+
+    speech = [
+        ("a", '"It rains, he said.'),
+        ("b", "Stay in."),
+        ("c", 'Sleep."'),
+        ("d", "He said so."),
+    ]
+    assert "row 2: a quote" in refusal(evaluate, *flags(*speech))
+    assert scored(capsys, *flags(("a", '"Well, yes,\nit rains."'), ("b", "No.")))["sentences"] == 2

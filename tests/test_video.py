@@ -185,7 +185,7 @@ def test_training_thins_descriptions_with_their_frames_and_translation_does_not(
 
     monkeypatch.setattr(data, "MAX_FRAMES", 5)
     for t in range(21):
-        Image.new("L", (8, 8), t).save(tmp_path / f"{t}.png")
+        Image.new("RGB", (8, 8), (t, 255, 255)).save(tmp_path / f"{t}.png")
     for thin, expected in {True: [0, 5, 10, 15, 20], False: list(range(21))}.items():
         [batch] = batches(
             open_clips([tmp_path]), 1, Config(image_size=32), descriptions=Numbered(), thin=thin

@@ -263,8 +263,8 @@ def read_from_folder(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]
     paths = clip.files or frame_order.frame_files(clip.path)
     if len(paths) < clip.frames:
         raise UserError(f"{clip.path} has lost frames since it was opened.")
-    for t in indices:
-        yield images.read_image(paths[t])
+    is_most_of_it = len(indices) > 1 and indices[-1] - indices[0] >= clip.frames / 2
+    yield from images.read_images([paths[t] for t in indices], is_most_of_it)
 
 
 def read_from_video(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:

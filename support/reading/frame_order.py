@@ -17,6 +17,7 @@ DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d\D\d\d?|\d{8}\D?\d{6}\D\d+)\.\w+$")
 # The last value before a counter, a month, an hour, a day, a minute or a clock starts again.
 HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")
+UNIX_TIME = re.compile(r"(?<![0-9])1[0-9]{9}")  # the seconds since 1970, perhaps before a fraction
 MAX_COUNT_BY_CHANCE = 3  # so few numbers may be consecutive without being a count
 TIMESTAMP_DIGITS = 10  # the seconds since 1970 have so many
 MAX_LEAP = 4  # times the usual step from one frame to the next
@@ -38,6 +39,7 @@ def frame_files(folder: Path) -> list[str]:
         check_count_is_in_order(folder, names, columns)
         check_count_does_not_run_over(folder, names, columns)
         check_is_one_clip(folder, names, columns)
+        check_has_no_pause(folder, names)
     return [os.path.join(folder, name) for name in names]
 
 
@@ -96,6 +98,17 @@ def check_is_one_clip(folder: Path, names: list[str], columns: list[tuple[int, .
     is_timecode = TIMECODE.search(names[0]) and clock_runs_on(names)
     if not is_timecode and not fraction_runs_on(names, count_index):
         cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
+        raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
+
+
+def check_has_no_pause(folder: Path, names: list[str]) -> None:
+    """A webcam's script may name frames by the time, and be run twice into one folder."""
+    if not UNIX_TIME.search(names[0]):
+        return
+    matches = [UNIX_TIME.search(name) for name in names]
+    steps = np.diff([int(match[0]) for match in matches if match])
+    if len(steps) > 1 and np.median(np.abs(steps)) <= 1 and steps.max() > MAX_PAUSE:
+        cause = f"{folder} has a pause of {steps.max()} seconds after {names[steps.argmax()]}"
         raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
 
 

@@ -1,7 +1,9 @@
 """The pixels of a picture's file."""
 
 import io
+import os
 import struct
+from collections.abc import Iterator
 
 import kornia_rs
 import numpy as np
@@ -12,6 +14,26 @@ from support.errors import UserError, first_line
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 IMAGE_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF"]
 MAX_PIXELS = 8192 * 8192
+DARK = 64  # of 255. A camera's 14 bits or fewer, stored in 16, stay below this.
+
+
+def read_images(paths: list[str], are_whole_clip: bool) -> Iterator[np.ndarray]:
+    """One clip's frames. Those that are fine alone, and make no clip together, are refused."""
+    first_size = None
+    is_dark = True
+    for number, path in enumerate(paths, start=1):
+        frame = read_image(path)
+        first_size = first_size or frame.shape[:2]
+        ratios = [a / b for a, b in zip(frame.shape[:2], first_size, strict=True)]
+        if max(ratios) > 2 or min(ratios) < 1 / 2:  # crops around a signer vary less
+            cause = f"{path} has a very different size from the frames before it"
+            raise UserError(f"{cause}; save whole frames (for a GIF, with -coalesce).")
+
+        is_dark = is_dark and frame.max() < DARK
+        if is_dark and are_whole_clip and number == len(paths):
+            cause = f"the frames in {os.path.dirname(path)} are all nearly black"
+            raise UserError(f"{cause}; if they use only some of their 16 bits, save them with 8.")
+        yield frame
 
 
 def read_image(path: str) -> np.ndarray:
@@ -54,7 +76,5 @@ def decode_with_pillow(content: bytes) -> np.ndarray:
             raise ValueError("its 32-bit pixels have no known range; save it with 8 or 16 bits")
         if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white
             grey = (np.array(image) >> 8).astype(np.uint8)
-            if 0 < grey.max() < 16:
-                raise ValueError("it uses at most 12 of its 16 bits; save it with 8")
             return np.stack([grey, grey, grey], axis=2)
         return np.array(image.convert("RGB"))

@@ -238,12 +238,30 @@ def split_rows(
     number = first_number
     try:
         for cells in reader:
+            where = f"{path.name} row {number}"
+            check_holds_no_rows(cells, header, where)
             if not is_markdown_rule(header.separator.join(cells)):
-                yield f"{path.name} row {number}", [cell.strip() for cell in cells]
+                yield where, [cell.strip() for cell in cells]
             number = first_number + reader.line_num
     except csv.Error:
         advice = "double it, and quote its cell"
         raise UserError(f'{path.name} row {number}: a quote (") is stray; {advice}.') from None
+
+
+def check_holds_no_rows(cells: list[str], header: TableHeader, where: str) -> None:
+    """One sentence may open a quotation that a later one closes. To csv, all that is one cell."""
+    separator = header.separator
+    if not any("\n" in cell and separator in cell for cell in cells):
+        return
+    # A sentence of several lines may have commas. But a space follows them, and each line seldom
+    # has just as many as a row.
+    bare_separator = rf"\n.*{re.escape(separator)}[^\s\d]"
+    starts_a_cell = any(re.search(bare_separator, cell) for cell in cells)
+    lines = [line for line in separator.join(cells).split("\n") if line.strip()]
+    are_like_rows = all(line.count(separator) == header.width - 1 for line in lines)
+    if starts_a_cell or are_like_rows:
+        advice = "keep each sentence on one line, double its quotes, and quote its cell"
+        raise UserError(f'{where}: a quote (") runs on over the next rows; {advice}.')
 
 
 def is_markdown_rule(line: str) -> bool:

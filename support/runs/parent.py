@@ -57,6 +57,8 @@ class Parent:
         self.taken = offered - differing
         unused = offered & differing
         say(f"Took {listed(self.taken)} from {path}. New: {listed(new)}. Unused: {listed(unused)}.")
+        if "psi_vis" in new and extractor is None and not model.config.imagenet:
+            say("The new psi_vis has random weights; --imagenet gives it pre-trained ones.")
 
 
 def listed(parts: set[str]) -> str:

@@ -6,12 +6,11 @@ from collections import Counter
 
 from support.console import say
 from support.errors import UserError
-from support.scoring import chrf
 from support.scoring.text import UNSPACED, normalise
 
 MIN_SENTENCES = 20  # fewer show nothing by their shares
 SAMPLE = 200  # the last sentences, for mention_chance. A line lost anywhere shifts those.
-ABOVE_CHANCE = 1  # points of chrF
+SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
 MAX_PAIRS = 50_000  # of lines to compare, beyond those that are within two of each other
 # For the share of words that two sentences have in common:
 MIN_GAIN = 0.1  # on each line, by a shift
@@ -99,10 +98,17 @@ def mention_foreign_piece(texts: list[str], others: list[str], source: str, othe
 
 def mention_chance(hypotheses: list[str], references: list[str], source: str) -> None:
     """Lines that are out of order agree with their references as well as with any others."""
-    shuffled = random.Random(0).sample(hypotheses, len(hypotheses))
-    by_chance = chrf.of_corpus(shuffled, references)
-    if chrf.of_corpus(hypotheses, references) < by_chance + ABOVE_CHANCE:
-        say(f"{source} matches its references no better than others; check the order of its lines.")
+    ours = [words_of(text) for text in hypotheses]
+    theirs = [words_of(text) for text in references]
+    as_given = sum(map(overlap, ours, theirs))
+
+    generator = random.Random(0)
+    for _ in range(SHUFFLES):
+        generator.shuffle(ours)
+        if sum(map(overlap, ours, theirs)) >= as_given:
+            cause = f"{source} matches its references no better than others"
+            say(f"{cause}; check the order of its lines.")
+            return
 
 
 def share_of_lines(texts: list[str]) -> dict[str, float]:

@@ -8,10 +8,13 @@ from support.console import say
 from support.scoring.mismatches import MIN_SENTENCES, words_of
 from support.scoring.pairing import Sentences
 
+MIN_TO_SHARE = 3  # different sentences, before it tells anything that they share a word
+
 
 def mention_odd_references(references: Sentences) -> None:
     texts = references.texts
     source = references.source
+    mention_shared_words(texts, source)
     if len(texts) < MIN_SENTENCES:
         return
 
@@ -30,14 +33,16 @@ def mention_odd_references(references: Sentences) -> None:
     mention_stray_line(texts[0], texts[1:], f"The first line of {source}")
     mention_stray_line(texts[-1], texts[:-1], f"The last line of {source}")
 
-    sentences = [text.split() for text in set(texts)]
-    if len(sentences) >= MIN_SENTENCES and min(len(words) for words in sentences) > 1:
-        mention_outer_words([words[0] for words in sentences], source, "starts")
-        mention_outer_words([words[-1] for words in sentences], source, "ends")
+    first_words = [text.split()[0] for text in set(texts) if " " in text]
+    if len(set(first_words)) == len(set(texts)) >= MIN_SENTENCES:  # in real text, some repeat
+        advice = f"remove any id, such as {min(first_words)!r}"
+        say(f"No two sentences of {source} start alike; {advice}.")
 
 
 def mention_stray_line(line: str, others: list[str], place: str) -> None:
     """A header or a footer may have any words. But it is short, and its words are its own."""
+    if line.endswith((".", "!", "?")):
+        return
     words = words_of(line)
     other_words = [words_of(text) for text in others]
     is_short = len(words) < statistics.median(len(each) for each in other_words) / 2
@@ -45,9 +50,12 @@ def mention_stray_line(line: str, others: list[str], place: str) -> None:
         say(f"{place}, {line!r}, is unlike the others; if it is no sentence, remove it.")
 
 
-def mention_outer_words(words: list[str], source: str, verb: str) -> None:
-    """In real text, some first words repeat and others do not. So it is with last words."""
-    if len(set(words)) == 1 and any(character.isalnum() for character in words[0]):
-        say(f"Every sentence of {source} {verb} with {words[0]!r}; if that is a mark, remove it.")
-    if len(set(words)) == len(words) and verb == "starts":
-        say(f"No two sentences of {source} start alike; remove any id, such as {min(words)!r}.")
+def mention_shared_words(texts: list[str], source: str) -> None:
+    """Such as the startseq and endseq of a tutorial."""
+    sentences = [text.split() for text in set(texts)]
+    if len(sentences) < MIN_TO_SHARE:
+        return
+    for verb, place in (("starts", 0), ("ends", -1)):
+        word, *others = {words[place] for words in sentences}
+        if not others and any(character.isalnum() for character in word):
+            say(f"Every sentence of {source} {verb} with {word!r}; if that is a mark, remove it.")

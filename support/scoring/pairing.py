@@ -22,6 +22,7 @@ class Sentences:
     blank_lines: frozenset[int] = frozenset()  # those that were taken out of a file of references
     names_are_guessed: bool = False  # they are whatever stands before a tab, under no header
     names_come_from: str | None = None  # another file, whose lines are taken to be in this order
+    translated_as: list[str] | None = None  # for references: the names in --hyp, in its order
     column: str | None = None  # that of the sentences, if the file is a table
     has_other_columns: bool = False  # which were not read
     may_have_names: bool = False  # in one of those
@@ -66,6 +67,17 @@ def check_borrowed_names_fit(found: Sentences, by_name: list[str], references: S
     if references.names_come_from and is_clearly_better(found.texts, by_name, references.texts):
         cause = f"{references.names_come_from} and {found.source} list the clips in two orders"
         cause += f", and {references.source} seems to follow the second"
+        raise UserError(f"{cause}; put all three in one order, or give all the clips' names.")
+
+
+def check_follows_references(other: Sentences, references: Sentences) -> None:
+    """A --compare without names may be in the order of --hyp, and not in that of the references."""
+    names = references.translated_as
+    if other.names or not names or len(names) != len(other.texts):
+        return
+    as_hyp = paired(replace(other, names=names), references)
+    if is_clearly_better(as_hyp, other.texts, references.texts):
+        cause = f"{other.source} seems to follow the order of --hyp, not of {references.source}"
         raise UserError(f"{cause}; put all three in one order, or give all the clips' names.")
 
 

@@ -36,6 +36,7 @@ from support.scoring.not_words import (
 from support.scoring.odd_references import mention_odd_references
 from support.scoring.pairing import (
     Sentences,
+    check_follows_references,
     check_no_clip_is_repeated,
     is_like_a_sentence,
     paired,
@@ -62,14 +63,16 @@ def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
         references = replace(references, names=hypotheses.names, names_come_from=hypotheses.source)
     check_no_clip_is_repeated(references)
     mention_odd_references(references)
-    return texts, references
+    return texts, replace(references, translated_as=hypotheses.names)
 
 
 def read_other_system(references: Sentences, args: EvaluationOptions) -> list[str] | None:
     """The hypotheses of --compare, if that is given."""
     if not args.compare:
         return None
-    return in_order_of(references, read_sentences("compare", args), "compare", args)
+    other = read_sentences("compare", args)
+    check_follows_references(other, references)
+    return in_order_of(references, other, "compare", args)
 
 
 def in_order_of(
@@ -142,7 +145,7 @@ def read_lines(path: Path, lines: list[str]) -> Sentences:
     follows_commas = len(with_comma) > 1 and set(with_comma) <= set(quoted)
     for text in quoted:
         if follows_commas or path.suffix.lower() in TABLE_SUFFIXES or '""' in text:
-            advice = "give it a header, or write the sentences as plain text"
+            advice = "give it a header and a flag such as --hyp-column, or write plain text"
             raise UserError(f"{path} has a table's quotes around {text[:60]}; {advice}.")
     return Sentences(texts, names, str(path), names_are_guessed=names is not None)
 
