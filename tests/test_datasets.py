@@ -485,10 +485,12 @@ def test_a_folder_is_listed_and_read_once_for_all_its_ranges(tmp_path, monkeypat
     clip(tmp_path / "long", 40)
     rows = "".join(f"long,{n},{n + 1},rain\n" for n in range(20))
     put(tmp_path / "test.csv", f"video,start,end,text\n{rows}")
-    listings, listdir = [], os.listdir
-    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
+    corpus = opened(tmp_path, fps=2)
+    corpus.entries("test")  # which looks through the folders for tables
+    listings, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listings.append(path) or scandir(path))
 
-    parts = opened(tmp_path, fps=2).clips(["test"])
+    parts = corpus.clips(["test"])
     frames = [frame for part in parts for frame in read_frames(part)]
     assert listings.count(tmp_path / "long") == 2  # for the frames, and for their checksum
     assert np.array_equal(frames, list(read_frames(*open_clips([tmp_path / "long"]))))

@@ -145,6 +145,8 @@ def with_clap(content, width, height, right, down):
         (["0s920ms", "0s960ms", "1s0ms", "1s40ms"], None),
         (["1700000000960", "1700000001000", "1700000001040"], None),
         (["1700000000920", "1700000000960", "1700000001000", "1700003600000"], "a pause of 3599"),
+        (["12558", "12559", "1260", "1261"], "is 1260.png after 12559.png"),
+        (["1700000000_0", "1700000000_1", "1700000001_2"], None),
         (["0.8", "0.9", "1.0", "1.1"], None),
         (["12_59_59_920", "12_59_59_960", "13_00_00_000"], None),
         ([f"{n % 1000:03}" for n in range(940, 1060)], "is 000.png after 999.png"),
@@ -365,7 +367,7 @@ def test_thumbnails_are_no_frames(tmp_path):
     for t in range(3):
         record(tmp_path / f"lesson{t}.mp4", range(3))
         Image.fromarray(numbered(t)).save(tmp_path / f"lesson{t}.png")
-    with pytest.raises(UserError, match="holds videos such as lesson0.mp4"):
+    with pytest.raises(UserError, match="holds videos or folders such as lesson0.mp4"):
         open_clips([tmp_path])
 
 
@@ -386,6 +388,16 @@ def test_a_video_with_a_wiped_part_is_refused(tmp_path, name, codec):
     third = len(content) // 3
     path.write_bytes(content[:third] + bytes(third) + content[2 * third :])
     with pytest.raises(UserError, match="damaged"):
+        open_clips([path])
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.flv"])
+def test_two_joined_files_are_not_read_as_the_first(tmp_path, name):
+    noise = np.random.default_rng(0).integers(256, size=(9, 64, 64, 3), dtype=np.uint8)
+    record(path := tmp_path / name, range(9), frame=noise.__getitem__)
+    assert open_clips([path])[0].frames == 9
+    path.write_bytes(2 * path.read_bytes())
+    with pytest.raises(UserError, match="joined from parts"):
         open_clips([path])
 
 

@@ -219,7 +219,9 @@ def test_a_mark_on_every_sentence_of_a_table_is_refused(tmp_path, wrapped):
         ([*MANY, "Total"], "The last line of"),
         (["regen", *MANY, "Bye!"], ""),
         (MANY * 3, "is there 3 times"),
-        ([*MANY, "40"], "no letters, such as '40'"),
+        ([*MANY, "40"], "no sentences, as '40'"),
+        ([*MANY[:9], "==> b.txt <==", *MANY[9:]], "no sentences, as '==>"),
+        (MANY[:5] + MANY, "From sentence 6"),
     ],
 )
 def test_what_may_be_no_reference_is_named(tmp_path, capsys, texts, doubt):
@@ -264,3 +266,27 @@ def test_a_quotation_swallows_no_rows(tmp_path, capsys, separator):
     ]
     assert "row 2: a quote" in refusal(evaluate, *flags(*speech))
     assert scored(capsys, *flags(("a", '"Well, yes,\nit rains."'), ("b", "No.")))["sentences"] == 2
+
+
+@pytest.mark.parametrize("whole, apart", [("didn't", "did n't"), ("well-known", "well - known")])
+def test_a_tokenizers_spaces_are_named(tmp_path, capsys, whole, apart):
+    sides = [[text.replace("regen", word) for text in MANY] for word in (whole, apart)]
+    for hypotheses, references in (sides, sides[::-1]):
+        call(evaluate, *flags_for(tmp_path, hypotheses, references))
+        assert f"spaces as in {apart!r}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "line, cause", [("{0:<70}{0}", "a further column"), ("{}_x000D_", "codes"), ("{}^M", "codes")]
+)
+def test_padded_columns_and_shown_line_ends_are_refused(tmp_path, line, cause):
+    lines = [line.format(text) for text in TRUE]
+    assert cause in refusal(evaluate, *flags_for(tmp_path, lines, lines))
+
+
+def test_a_heading_in_both_files_is_named(tmp_path, capsys):
+    hypotheses = [text.rpartition(" ")[0] for text in MANY]
+    for line, is_named in (("Signer B", True), ("regen heute", False)):
+        sides = [[*texts[:9], line, *texts[9:]] for texts in (hypotheses, MANY)]
+        call(evaluate, *flags_for(tmp_path, *sides))
+        assert ("share the line" in capsys.readouterr().err) == is_named

@@ -5,11 +5,12 @@ import re
 from pathlib import Path
 
 from support.errors import UserError
+from support.reading.folders import HIDDEN
 from support.reading.images import IMAGE_SUFFIXES
 from support.reading.video import VIDEO_SUFFIXES
 
 INTEGER = re.compile(r"[0-9]+")
-MAX_THUMBNAILS = 10  # for each video in a folder
+MAX_THUMBNAILS = 10  # for each video or subfolder in a folder
 
 # What may stand in a frame's place: 5.heic, or an unfinished copy like 5.png.part or .5.png.icloud.
 OTHER_FORMATS = "jfif|jpe|avif|heic|heif|jxl|jp2|ppm|pgm|tga|exr|dpx"
@@ -20,12 +21,17 @@ def frame_names(folder: Path) -> list[str]:
     """A folder's frames, unsorted, without hidden files or a cover among numbered pictures."""
     names = []
     other_names = []
-    for name in os.listdir(folder):
-        if not name.startswith(".") and name.lower().endswith(IMAGE_SUFFIXES):
+    clips = []
+    for entry in os.scandir(folder):
+        name = entry.name
+        is_hidden = name.startswith(HIDDEN)
+        if not is_hidden and name.lower().endswith(IMAGE_SUFFIXES):
             names.append(name)
+        elif not is_hidden and (name.lower().endswith(VIDEO_SUFFIXES) or entry.is_dir()):
+            clips.append(name)
         else:
             other_names.append(name)
-    check_is_no_folder_of_videos(folder, names, other_names)
+    check_is_no_folder_of_clips(folder, names, clips)
 
     # A name's pattern has a slash for each number, as in "images/.png". A data set has a million
     # names, so one substitution does a whole folder. No name can hold a slash or a NUL.
@@ -35,7 +41,7 @@ def frame_names(folder: Path) -> list[str]:
         check_no_frame_is_left_out(folder, [], other_names)
         return names
     if len(series) > 1:
-        examples = ", ".join(sorted(series)[:2]).replace("/", "N")
+        examples = ", ".join(sorted(series)[:2]).replace("/", "#")
         cause = f"{folder} holds more than one series of frames ({examples})"
         raise UserError(f"{cause}; keep one, or number one clip's frames 1, 2, 3.")
     frames = [name for name, pattern in zip(names, patterns, strict=True) if "/" in pattern]
@@ -50,13 +56,11 @@ def frame_names(folder: Path) -> list[str]:
     return frames
 
 
-def check_is_no_folder_of_videos(folder: Path, pictures: list[str], other_names: list[str]) -> None:
-    """A video may lie beside its own frames. But a few pictures for each video are thumbnails."""
-    videos = [name for name in other_names if name.lower().endswith(VIDEO_SUFFIXES)]
-    videos = [name for name in videos if not name.startswith(".")]
-    if videos and len(pictures) <= MAX_THUMBNAILS * len(videos):
-        cause = f"{folder} holds videos such as {min(videos)}, and few or no frames"
-        raise UserError(f"{cause}; name the videos themselves, or move them out of the folder.")
+def check_is_no_folder_of_clips(folder: Path, pictures: list[str], clips: list[str]) -> None:
+    """A video may lie beside its own frames. But a few pictures for each clip are thumbnails."""
+    if clips and len(pictures) <= MAX_THUMBNAILS * len(clips):
+        cause = f"{folder} holds videos or folders such as {min(clips)}, and few or no frames"
+        raise UserError(f"{cause}; name those themselves, or move them out of the folder.")
 
 
 def check_cover_is_no_frame(folder: Path, unnumbered: set[str], series: str) -> None:

@@ -95,6 +95,8 @@ def check_is_one_clip(folder: Path, names: list[str], columns: list[tuple[int, .
     if len(set(prefixes)) == len(names):  # the earlier numbers are a count of their own
         return
 
+    if len(changing) == 2 and UNIX_TIME.fullmatch(str(columns[changing[0]][0])):
+        return  # a second and a count, which check_has_no_pause looks at
     is_timecode = TIMECODE.search(names[0]) and clock_runs_on(names)
     if not is_timecode and not fraction_runs_on(names, count_index):
         cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
@@ -161,11 +163,13 @@ def check_count_does_not_run_over(
 ) -> None:
     """Sorted, 9998, 9999, 0001, 0002 has one great leap, in the first number that changes."""
     leading = next(column for column in columns if column[0] != column[-1])
-    leap = max(after - before for before, after in pairwise(leading))
+    leap, before, after = max((b - a, a, b) for a, b in pairwise(leading))
     other_steps = leading[-1] - leading[0] - leap
     has_both_ends = leading[0] <= 1 and HIGHEST.fullmatch(str(leading[-1]))
     is_great = leap > other_steps + 10  # clearly more than all the other steps together
-    if len(names) > 2 and has_both_ends and is_great:
+    # A clock without leading zeros loses a digit: after 1:25:59 comes 1:26:0.
+    has_lost_a_digit = len(str(before)) < len(str(after)) and before >= 100
+    if len(names) > 2 and is_great and (has_both_ends or has_lost_a_digit):
         cause = f"the order of the frames in {folder} is unclear (is {names[0]} after {names[-1]}?)"
         raise UserError(f"{cause}; {RENUMBER}.")
 

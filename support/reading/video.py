@@ -27,7 +27,7 @@ VIDEO_SUFFIXES = (
 # FFmpeg's names for those. It would read playlists too, which could open other files or URLs.
 CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
-DAMAGE_WARNINGS = "invalid as first byte"  # in a webm or mkv file, from which it then skips on
+DAMAGE_WARNINGS = "invalid as first byte|duplicated MOOV"  # a damaged webm, and two joined mp4s
 SIDE_BY_SIDE = 1
 TOP_AND_BOTTOM = 2
 
@@ -223,11 +223,13 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
 
     packets = []
     reached = 0.0  # the seconds up to which any stream goes, the sound's too
+    position = 0  # the byte up to which any goes
     with ffmpeg_warnings() as warnings, open_video(path, span, needs_codecs) as video:
         indexed = len(video.stream.index_entries)  # the frames that the file itself lists
         for packet in video.container.demux():
             if not packet.size:
                 continue
+            position = max(position, (packet.pos or 0) + packet.size)
             packet_end = (packet.pts or packet.dts or 0) + (packet.duration or 0)
             reached = max(reached, packet_end * float(packet.time_base or 0))
             if packet.stream_index != video.stream.index:
@@ -240,11 +242,9 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
 
         seems_empty = not packets and span is None
         is_short = span is None and stops_before_its_length(video, reached, len(packets) == indexed)
-        is_wiped = span is None and has_wiped_part(video, path)
-        if is_short or is_wiped or is_truncated(video, path, str(warnings), seems_empty):
-            advice = "copy or download it again"
-            if video.container.format.name == "mpegts":
-                advice += ", or if it was joined from parts, convert it to mp4"
+        is_partly_unread = span is None and has_unread_part(video, path, position)
+        if is_short or is_partly_unread or is_truncated(video, path, str(warnings), seems_empty):
+            advice = "copy or download it again, or if it is joined from parts, let FFmpeg do that"
             raise UserError(f"{path} is truncated or damaged; {advice}.")
     return packets
 
@@ -262,9 +262,13 @@ def stops_before_its_length(video: Video, reached: float, has_all_listed: bool) 
     return reached < video.container.duration / av.time_base - 0.5
 
 
-def has_wiped_part(video: Video, path: Path) -> bool:
-    """A failed copy leaves zeros, and in these two containers FFmpeg skips them without a word."""
-    if video.container.format.name not in ("gif", "mpegts"):
+def has_unread_part(video: Video, path: Path, position: int) -> bool:
+    """FFmpeg may pass in silence over the zeros of a failed copy, or over a second joined file."""
+    kind = video.container.format.name
+    if kind in ("asf", "flv"):  # which keep only a short index after their last packet
+        size = path.stat().st_size
+        return size - position > max(size / 4, 4096)
+    if kind not in ("gif", "mpegts"):
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content.find(bytes(4096)) >= 0  # neither has so many in a row of its own

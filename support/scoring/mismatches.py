@@ -1,7 +1,6 @@
 """Signs that two files of sentences do not belong together, though each is fine on its own."""
 
 import random
-import re
 from collections import Counter
 
 from support.console import say
@@ -11,6 +10,7 @@ from support.scoring.text import UNSPACED, normalise
 MIN_SENTENCES = 20  # fewer show nothing by their shares
 SAMPLE = 200  # the last sentences, for mention_chance. A line lost anywhere shifts those.
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
+MAX_RARE = 2  # lines, that a rare word is in
 MAX_PAIRS = 50_000  # of lines to compare, beyond those that are within two of each other
 # For the share of words that two sentences have in common:
 MIN_GAIN = 0.1  # on each line, by a shift
@@ -37,23 +37,37 @@ def check_period_can_be_added(texts: list[str], source: str) -> None:
 
 def mention_doubts(hypotheses: list[str], references: list[str], source: str) -> None:
     """A system's faults can look like these, and its score is then right. So none is refused."""
-    mention_punctuation(hypotheses, references, source)
+    mention_spacing(hypotheses, references, source)
     mention_shift(hypotheses, references, source)
     if len(references) >= MIN_SENTENCES:
         mention_foreign_piece(hypotheses, references, source, "the references")
         mention_foreign_piece(references, hypotheses, "the references", source)
+        mention_copied_line(hypotheses, references, source)
         mention_chance(hypotheses[-SAMPLE:], references[-SAMPLE:], source)
 
 
-def mention_punctuation(hypotheses: list[str], references: list[str], source: str) -> None:
-    """BLEU's tokenizer splits "you." into "you .", and ROUGE-L splits only at spaces."""
-    for one, other in ((hypotheses, references), (references, hypotheses)):
-        apart = sum(bool(re.search(r" [.,]( |$)", text)) for text in one)
-        attached = sum(bool(re.search(r"\w[.,]( |$)", text)) for text in other)
-        if min(apart, attached) > len(one) / 2:
-            cause = f"Of {source} and the references, only one has spaces before punctuation"
-            say(f"{cause}, which lowers ROUGE-L; write both alike.")
-            return
+def mention_spacing(hypotheses: list[str], references: list[str], source: str) -> None:
+    """A tokenizer may have left "you ." or "did n't" on one side. They then miss the other's."""
+    examples = []
+    for hypothesis, reference in zip(hypotheses, references, strict=True):
+        example = split_apart(hypothesis, reference) or split_apart(reference, hypothesis)
+        if example:
+            examples.append(example)
+    if len(examples) > len(references) / 20:
+        cause = f"Of {source} and the references, only one has spaces as in {examples[0]!r}"
+        say(f"{cause}, which lowers ROUGE-L and often BLEU; write both alike.")
+
+
+def split_apart(text: str, other: str) -> str | None:
+    """Two or three words of `text` that `other` has as one word, with punctuation in it."""
+    words = text.split()
+    whole_words = set(other.split()) - set(words)
+    for count in (2, 3):
+        for i in range(len(words) - count + 1):
+            joined = "".join(words[i : i + count])
+            if joined in whole_words and not joined.isalnum() and not UNSPACED.search(joined):
+                return " ".join(words[i : i + count])
+    return None
 
 
 def mention_shift(hypotheses: list[str], references: list[str], source: str) -> None:
@@ -93,6 +107,20 @@ def mention_foreign_piece(texts: list[str], others: list[str], source: str, othe
         is_frequent = share > (0.1 if len(piece) == 1 else 0.7)
         if is_frequent and piece not in known:
             say(f"{share:.0%} of the lines of {source} have {piece!r}, and none of {other}.")
+            return
+
+
+def mention_copied_line(hypotheses: list[str], references: list[str], source: str) -> None:
+    """A title or a log's line is in both files. No model gets such rare words exactly right."""
+    copied = {text for text, other in zip(hypotheses, references, strict=True) if text == other}
+    if len(copied) > len(references) / 2:  # this model does
+        return
+    lines_with = Counter(word for text in references for word in words_of(text))
+    for text in sorted(copied):
+        words = words_of(text)
+        rare = [word for word in words if lines_with[word] <= MAX_RARE]
+        if len(words) > 1 and len(rare) > len(words) / 2:
+            say(f"{source} and the references share the line {text!r}; is it a sentence?")
             return
 
 

@@ -18,17 +18,12 @@ def mention_odd_references(references: Sentences) -> None:
     if len(texts) < MIN_SENTENCES:
         return
 
-    # Such as a spreadsheet's 0 for an empty cell, or its row of totals.
-    wordless = [text for text in texts if not any(character.isalpha() for character in text)]
-    if wordless:
-        some = f"{len(wordless)} of the sentences of {source}"
-        say(f"{some} have no letters, such as {wordless[0]!r}.")
+    odd_lines = [text for text in texts if is_unlike_a_sentence(text)]
+    if odd_lines:
+        say(f"{len(odd_lines)} of the lines of {source} may be no sentences, as {odd_lines[0]!r}.")
 
-    # Such as an n-best list, or the results of several models below each other.
-    repeats = math.gcd(*Counter(texts).values())
-    if repeats > 1 and not references.names:
-        cause = f"Every sentence of {source} is there {repeats} times, or a multiple of that"
-        say(f"{cause}; if those are several outputs for one clip, keep one.")
+    if not references.names:  # with which a repeated clip is refused
+        mention_repeats(texts, source)
 
     mention_stray_line(texts[0], texts[1:], f"The first line of {source}")
     mention_stray_line(texts[-1], texts[:-1], f"The last line of {source}")
@@ -37,6 +32,32 @@ def mention_odd_references(references: Sentences) -> None:
     if len(set(first_words)) == len(set(texts)) >= MIN_SENTENCES:  # in real text, some repeat
         advice = f"remove any id, such as {min(first_words)!r}"
         say(f"No two sentences of {source} start alike; {advice}.")
+
+
+def is_unlike_a_sentence(text: str) -> bool:
+    """Such as a spreadsheet's 0 for an empty cell, or the ==> part1.txt <== of joined files."""
+    has_letters = any(character.isalpha() for character in text)
+    return not has_letters or text.startswith(("==", "##", "---"))
+
+
+def mention_repeats(texts: list[str], source: str) -> None:
+    advice = "if those are several outputs for one clip, keep one"
+
+    # Such as an n-best list, or the results of several models below each other.
+    repeats = math.gcd(*Counter(texts).values())
+    if repeats > 1:
+        say(f"Every sentence of {source} is there {repeats} times, or a multiple; {advice}.")
+        return
+
+    # Such as the start of a file, which a restarted script has written again.
+    first_place: dict[tuple[str, ...], int] = {}
+    for i in range(len(texts) - 2):
+        three = tuple(texts[i : i + 3])
+        if three in first_place and len(set(three)) == 3:
+            earlier = first_place[three] + 1
+            say(f"From sentence {i + 1}, {source} repeats those from {earlier}; {advice}.")
+            return
+        first_place[three] = i
 
 
 def mention_stray_line(line: str, others: list[str], place: str) -> None:
