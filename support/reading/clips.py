@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from support.errors import UserError, first_line
-from support.reading import arrays, frame_choice, frame_order, images, video
+from support.reading import arrays, frame_choice, frame_order, images, packets, video
 from support.reading.file_cache import FileCache
 from support.reading.video import WHOLE, Span
 
@@ -169,7 +169,7 @@ def folder_paths(entry: Entry, cache: FileCache) -> list[str]:
 
 def video_times(entry: Entry, cache: FileCache) -> np.ndarray:
     def read() -> bytes:
-        return video.timestamps(entry.path, entry.span).tobytes()
+        return packets.timestamps(entry.path, entry.span).tobytes()
 
     key = tuple(entry.span) if entry.span else None
     return np.frombuffer(cache.get(key, [str(entry.path)], read))
