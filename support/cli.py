@@ -15,6 +15,8 @@ from support.console import LEADER, close_bars, say
 from support.errors import UserError, first_line, is_out_of_memory
 
 FINISHED = threading.Event()  # set once a command has run to its end
+# Of a repeated flag, the last counts. With these, a user would expect both files to count.
+ONLY_ONCE = ("--ref", "--compare")
 TYRO_CONFIG = (
     tyro.conf.DisallowNone,  # "None" is a word like any other
     tyro.conf.HelptextFromCommentsOff,  # a flag's help is its docstring
@@ -23,6 +25,10 @@ TYRO_CONFIG = (
 
 def parse[Options](options: type[Options], argv: Sequence[str], doc: str | None) -> Options:
     """The command line as an instance of a dataclass, whose fields are the flags."""
+    names = [word.partition("=")[0] for word in argv]
+    for name in ONLY_ONCE:
+        if names.count(name) > 1:
+            raise UserError(f"{name} takes one file; run the command once for each.")
     return tyro.cli(options, args=argv, description=doc, config=TYRO_CONFIG, console_outputs=LEADER)
 
 

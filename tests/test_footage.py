@@ -372,7 +372,14 @@ def test_thumbnails_are_no_frames(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name, codec", [("a.avi", "mjpeg"), ("a.gif", "gif"), ("a.ts", "mpeg4"), ("a.webm", "libvpx")]
+    "name, codec",
+    [
+        ("a.avi", "mjpeg"),
+        ("a.gif", "gif"),
+        ("a.ts", "mpeg4"),
+        ("a.webm", "libvpx"),
+        ("a.ogv", "libvpx"),
+    ],
 )
 def test_a_video_with_a_wiped_part_is_refused(tmp_path, name, codec):
     def prepare(stream):
@@ -398,6 +405,14 @@ def test_two_joined_files_are_not_read_as_the_first(tmp_path, name):
     assert open_clips([path])[0].frames == 9
     path.write_bytes(2 * path.read_bytes())
     with pytest.raises(UserError, match="joined from parts"):
+        open_clips([path])
+
+
+def test_an_ogv_without_its_last_page_is_truncated(tmp_path):
+    record(path := tmp_path / "a.ogv", range(90), codec="libvpx")
+    assert open_clips([path])[0].frames == 90
+    path.write_bytes(path.read_bytes().rpartition(b"OggS")[0])
+    with pytest.raises(UserError, match="is truncated or damaged"):
         open_clips([path])
 
 

@@ -150,7 +150,8 @@ def test_a_line_without_its_tab_is_no_empty_translation(tmp_path, capsys, line):
 
 def test_no_sentence_gets_a_second_period(tmp_path):
     attached = [f"{text}." for text in TRUE]
-    for sides in ((attached, TRUE), (TRUE, attached)):
+    chinese = ["今天下雨。", "明天下雪。", "风很大。"]
+    for sides in ((attached, TRUE), (TRUE, attached), (chinese, chinese)):
         assert "add a second" in refusal(evaluate, *flags_for(tmp_path, *sides), "--period")
 
 
@@ -277,7 +278,14 @@ def test_a_tokenizers_spaces_are_named(tmp_path, capsys, whole, apart):
 
 
 @pytest.mark.parametrize(
-    "line, cause", [("{0:<70}{0}", "a further column"), ("{}_x000D_", "codes"), ("{}^M", "codes")]
+    "line, cause",
+    [
+        ("{0:<70}{0}", "a further column"),
+        ("{}_x000D_", "codes"),
+        ("{}^M", "codes"),
+        ("{}. .", "codes"),
+        ('say \\"{}', "codes"),
+    ],
 )
 def test_padded_columns_and_shown_line_ends_are_refused(tmp_path, line, cause):
     lines = [line.format(text) for text in TRUE]
@@ -290,3 +298,8 @@ def test_a_heading_in_both_files_is_named(tmp_path, capsys):
         sides = [[*texts[:9], line, *texts[9:]] for texts in (hypotheses, MANY)]
         call(evaluate, *flags_for(tmp_path, *sides))
         assert ("share the line" in capsys.readouterr().err) == is_named
+
+
+def test_a_second_reference_is_not_passed_over(tmp_path):
+    flags = flags_for(tmp_path, TRUE, TRUE)
+    assert "--ref takes one file" in refusal(evaluate, *flags, f"--ref={tmp_path / 'hyp.txt'}")

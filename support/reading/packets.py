@@ -16,7 +16,9 @@ from support.errors import UserError
 from support.reading.video import WHOLE, Span, Video, decode, open_video
 
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
-DAMAGE_WARNINGS = "invalid as first byte|duplicated MOOV"  # a damaged webm, and two joined mp4s
+# A damaged webm, a damaged ogv, and two joined mp4s.
+DAMAGE_WARNINGS = "invalid as first byte|CRC mismatch|duplicated MOOV"
+MAX_OGG_PAGE = 2**16  # bytes
 
 
 class Packet(NamedTuple):
@@ -125,8 +127,17 @@ def is_truncated(video: Video, path: Path, warnings: str, seems_empty: bool) -> 
     if seems_empty and declared_frames:
         return True
     if video.container.format.name == "gif":
-        return b"\0;" not in path.read_bytes()[-8:]  # the trailer that ends a GIF
+        return b"\0;" not in last_bytes(path, 8)  # the trailer that ends a GIF
+    if video.container.format.name == "ogg":
+        last_page = last_bytes(path, MAX_OGG_PAGE).rpartition(b"OggS")[2]
+        return len(last_page) < 2 or not last_page[1] & 4  # the flag for the end of a stream
     return False
+
+
+def last_bytes(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - count))
+        return file.read()
 
 
 @contextmanager

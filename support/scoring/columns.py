@@ -145,7 +145,8 @@ def check_no_rival_column(
 
 def from_rows(rows: list[annotations.Row], path: Path) -> Sentences:
     names = [row.clip_name for row in rows]
-    return Sentences([row.text for row in rows], names if any(names) else None, str(path))
+    texts = [row.text.strip() for row in rows]
+    return Sentences(texts, names if any(names) else None, str(path))
 
 
 def rows_of_split(

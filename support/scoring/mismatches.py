@@ -29,7 +29,7 @@ def check_periods_agree(one: list[str], other: list[str], source: str) -> None:
 
 def check_period_can_be_added(texts: list[str], source: str) -> None:
     """With --period, "rain." would become "rain. .", while "rain ." stays as it is."""
-    attached = [text for text in texts if text.endswith(".") and not text.endswith(" .")]
+    attached = [text for text in texts if text.endswith((".", "。")) and not text.endswith(" .")]
     if len(attached) > len(texts) / 2:
         cause = f"the sentences of {source} end in a period, and --period would add a second"
         raise UserError(f"{cause}; leave out the flag, or remove those periods.")

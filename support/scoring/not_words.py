@@ -59,8 +59,9 @@ MAX_LOOKED_AT = 999  # characters of a line
 # No language has these, so one line in twenty is enough.
 CODES = [
     r"[\x00\x1b]",  # the zeros of UTF-16, and a terminal's colours
-    r"\\(n|'|u[0-9a-f]{4}|x[0-9a-f]{2})",  # Python's \n, \' and \u4eca
+    r"""\\(n|'|"|u[0-9a-f]{4}|x[0-9a-f]{2})""",  # Python's \n, \' and \u4eca
     r"_x000[AD]_|\^M$",  # a carriage return, as Excel and a terminal show it
+    r"(?<!\. )[.。] \.$",  # a " ." after the sentence's own period
     r"&(apos|#[0-9]+);",  # the &apos; of Moses
     r"<pad>|</?s>|@@ | ##\w|▁|Ġ[a-z]+Ġ|\b[a-z]{2}_[A-Z]{2}\b",  # a tokenizer's marks
     r"\b[a-z]{3}_[A-Z][a-z]{3}\b|__[a-z]{2,3}__",  # NLLB's deu_Latn, and M2M-100's __de__

@@ -37,7 +37,7 @@ def mention_odd_references(references: Sentences) -> None:
 def is_unlike_a_sentence(text: str) -> bool:
     """Such as a spreadsheet's 0 for an empty cell, or the ==> part1.txt <== of joined files."""
     has_letters = any(character.isalpha() for character in text)
-    return not has_letters or text.startswith(("==", "##", "---"))
+    return not has_letters or text.startswith(("==", "##", "---", "Err:"))
 
 
 def mention_repeats(texts: list[str], source: str) -> None:
