@@ -14,7 +14,7 @@ from support.reading import arrays
 from support.reading.clips import Entry
 from support.reading.corpus import Corpus
 from support.reading.folders import names_in
-from support.reading.frame_choice import MAX_THUMBNAILS
+from support.reading.frame_choice import is_folder_of_clips
 from support.reading.images import IMAGE_SUFFIXES
 from support.reading.manifest import manifest_in
 from support.reading.video import VIDEO_SUFFIXES
@@ -54,8 +54,7 @@ def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
     if not clips and not pictures:
         clips = [inner for inner in inside if arrays.is_array(inner)]
 
-    # A few pictures beside videos are thumbnails. Far more than that are the frames of one clip.
-    if clips and len(pictures) <= MAX_THUMBNAILS * len(clips):
+    if is_folder_of_clips(len(pictures), len(clips)):
         others = sorted(inner.name for inner in {*inside} - {*clips})
         if others:
             examples = ", ".join(others[:5]) + (", ..." if len(others) > 5 else "")

@@ -56,9 +56,13 @@ def frame_names(folder: Path) -> list[str]:
     return frames
 
 
+def is_folder_of_clips(pictures: int, clips: int) -> bool:
+    """A few pictures for each video or subfolder are thumbnails. Far more are one clip's frames."""
+    return clips > 0 and pictures <= MAX_THUMBNAILS * clips
+
+
 def check_is_no_folder_of_clips(folder: Path, pictures: list[str], clips: list[str]) -> None:
-    """A video may lie beside its own frames. But a few pictures for each clip are thumbnails."""
-    if clips and len(pictures) <= MAX_THUMBNAILS * len(clips):
+    if is_folder_of_clips(len(pictures), len(clips)):
         cause = f"{folder} holds videos or folders such as {min(clips)}, and few or no frames"
         raise UserError(f"{cause}; name those themselves, or move them out of the folder.")
 

@@ -22,6 +22,7 @@ MAX_COUNT_BY_CHANCE = 3  # so few numbers may be consecutive without being a cou
 TIMESTAMP_DIGITS = 10  # the seconds since 1970 have so many
 MAX_LEAP = 4  # times the usual step from one frame to the next
 MAX_PAUSE = 2  # seconds between two frames of a clip
+SEPARATE = "give each clip a folder, or number one clip's frames 1, 2, 3"
 RENUMBER = "keep one clip's frames, and number them 1, 2, 3"
 
 
@@ -100,7 +101,7 @@ def check_is_one_clip(folder: Path, names: list[str], columns: list[tuple[int, .
     is_timecode = TIMECODE.search(names[0]) and clock_runs_on(names)
     if not is_timecode and not fraction_runs_on(names, count_index):
         cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
-        raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
+        raise UserError(f"{cause}; {SEPARATE}.")
 
 
 def check_has_no_pause(folder: Path, names: list[str]) -> None:
@@ -111,7 +112,7 @@ def check_has_no_pause(folder: Path, names: list[str]) -> None:
     steps = np.diff([int(match[0]) for match in matches if match])
     if len(steps) > 1 and np.median(np.abs(steps)) <= 1 and steps.max() > MAX_PAUSE:
         cause = f"{folder} has a pause of {steps.max()} seconds after {names[steps.argmax()]}"
-        raise UserError(f"{cause}; give each clip a folder, or number one clip's frames 1, 2, 3.")
+        raise UserError(f"{cause}; {SEPARATE}.")
 
 
 def clock_runs_on(names: list[str]) -> bool:

@@ -40,8 +40,10 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_spacing(hypotheses, references, source)
     mention_shift(hypotheses, references, source)
     if len(references) >= MIN_SENTENCES:
-        mention_foreign_piece(hypotheses, references, source, "the references")
-        mention_foreign_piece(references, hypotheses, "the references", source)
+        ours = share_of_lines(hypotheses)
+        theirs = share_of_lines(references)
+        mention_foreign_piece(ours, theirs, source, "the references")
+        mention_foreign_piece(theirs, ours, "the references", source)
         mention_copied_line(hypotheses, references, source)
         mention_chance(hypotheses[-SAMPLE:], references[-SAMPLE:], source)
 
@@ -100,10 +102,11 @@ def overlap(one: set[str], other: set[str]) -> float:
     return 2 * len(one & other) / max(1, len(one) + len(other))
 
 
-def mention_foreign_piece(texts: list[str], others: list[str], source: str, other: str) -> None:
+def mention_foreign_piece(
+    shares: dict[str, float], known: dict[str, float], source: str, other: str
+) -> None:
     """A character in many lines of one side, or a word in most, that the other side never has."""
-    known = share_of_lines(others)
-    for piece, share in share_of_lines(texts).items():
+    for piece, share in shares.items():
         is_frequent = share > (0.1 if len(piece) == 1 else 0.7)
         if is_frequent and piece not in known:
             say(f"{share:.0%} of the lines of {source} have {piece!r}, and none of {other}.")

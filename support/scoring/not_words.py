@@ -55,6 +55,7 @@ PATTERNS = {
     ],
 }
 MAX_LOOKED_AT = 999  # characters of a line
+MIN_TO_SHARE = 3  # different sentences. Two may start or end alike by chance.
 
 # No language has these, so one line in twenty is enough.
 CODES = [
@@ -139,9 +140,9 @@ def check_no_wrapper(references: list[str], source: str) -> None:
 
 
 def shared_ends(texts: list[str]) -> list[str]:
-    """What they all start with, and what they all end with. Two sentences may agree by chance."""
+    """What they all start with, and what they all end with."""
     distinct = list(set(texts))
-    if len(distinct) < 3:
+    if len(distinct) < MIN_TO_SHARE:
         return []
     start = os.path.commonprefix(distinct)  # which compares any texts, by character
     end = os.path.commonprefix([text[::-1] for text in distinct])[::-1]

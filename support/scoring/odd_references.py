@@ -6,9 +6,8 @@ from collections import Counter
 
 from support.console import say
 from support.scoring.mismatches import MIN_SENTENCES, words_of
+from support.scoring.not_words import MIN_TO_SHARE
 from support.scoring.pairing import Sentences
-
-MIN_TO_SHARE = 3  # different sentences, before it tells anything that they share a word
 
 
 def mention_odd_references(references: Sentences) -> None:
@@ -25,8 +24,9 @@ def mention_odd_references(references: Sentences) -> None:
     if not references.names:  # with which a repeated clip is refused
         mention_repeats(texts, source)
 
-    mention_stray_line(texts[0], texts[1:], f"The first line of {source}")
-    mention_stray_line(texts[-1], texts[:-1], f"The last line of {source}")
+    words = [words_of(text) for text in texts]
+    mention_stray_line(texts[0], words[1:], f"The first line of {source}")
+    mention_stray_line(texts[-1], words[:-1], f"The last line of {source}")
 
     first_words = [text.split()[0] for text in set(texts) if " " in text]
     if len(set(first_words)) == len(set(texts)) >= MIN_SENTENCES:  # in real text, some repeat
@@ -60,12 +60,11 @@ def mention_repeats(texts: list[str], source: str) -> None:
         first_place[three] = i
 
 
-def mention_stray_line(line: str, others: list[str], place: str) -> None:
+def mention_stray_line(line: str, other_words: list[set[str]], place: str) -> None:
     """A header or a footer may have any words. But it is short, and its words are its own."""
     if line.endswith((".", "!", "?")):
         return
     words = words_of(line)
-    other_words = [words_of(text) for text in others]
     is_short = len(words) < statistics.median(len(each) for each in other_words) / 2
     if is_short and all(words.isdisjoint(each) for each in other_words):
         say(f"{place}, {line!r}, is unlike the others; if it is no sentence, remove it.")

@@ -12,6 +12,7 @@ from support.scoring.text import UNSPACED
 from support.splits import SPLIT_WORDS, split_named, without_split
 
 CLEARLY_BETTER = 3  # points of chrF
+ONE_ORDER = "put all three in one order, or give all the clips' names"
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def check_borrowed_names_fit(found: Sentences, by_name: list[str], references: S
     if references.names_come_from and is_clearly_better(found.texts, by_name, references.texts):
         cause = f"{references.names_come_from} and {found.source} list the clips in two orders"
         cause += f", and {references.source} seems to follow the second"
-        raise UserError(f"{cause}; put all three in one order, or give all the clips' names.")
+        raise UserError(f"{cause}; {ONE_ORDER}.")
 
 
 def check_follows_references(other: Sentences, references: Sentences) -> None:
@@ -78,7 +79,7 @@ def check_follows_references(other: Sentences, references: Sentences) -> None:
     as_hyp = paired(replace(other, names=names), references)
     if is_clearly_better(as_hyp, other.texts, references.texts):
         cause = f"{other.source} seems to follow the order of --hyp, not of {references.source}"
-        raise UserError(f"{cause}; put all three in one order, or give all the clips' names.")
+        raise UserError(f"{cause}; {ONE_ORDER}.")
 
 
 def is_clearly_better(one: list[str], other: list[str], references: list[str]) -> bool:
