@@ -239,8 +239,9 @@ def test_the_rule_of_a_markdown_table_is_no_row(tmp_path, capsys):
 
 
 def test_shuffled_lines_are_nearly_always_named(capsys):
+    words = [set(text.split()) for text in MANY]
     for seed in range(100):
-        mention_chance(random.Random(seed + 1).sample(MANY, 40), MANY, "shuffled")
+        mention_chance(random.Random(seed + 1).sample(words, 40), words, "shuffled")
     assert capsys.readouterr().err.count("no better than others") >= 97
 
 
@@ -303,3 +304,30 @@ def test_a_heading_in_both_files_is_named(tmp_path, capsys):
 def test_a_second_reference_is_not_passed_over(tmp_path):
     flags = flags_for(tmp_path, TRUE, TRUE)
     assert "--ref takes one file" in refusal(evaluate, *flags, f"--ref={tmp_path / 'hyp.txt'}")
+
+
+@pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.parametrize(
+    "true, other",
+    [("Regen", "regen"), ("it's", "it’s"), ("regen", "re\xadgen"), ("süß", "suss"), ("a", "``a")],
+)
+def test_a_word_that_is_only_spelled_otherwise_is_named(tmp_path, capsys, count, true, other):
+    sides = [[f"{text} {word} {text}" for text in MANY[:count]] for word in (other, true)]
+    sides = [[text.replace("küste", "see").replace("süden", "ost") for text in s] for s in sides]
+    call(evaluate, *flags_for(tmp_path, *sides))
+    assert f"{other!r} for the references' {true!r}" in capsys.readouterr().err
+
+
+def test_a_systems_own_capitals_and_commas_raise_no_doubt(tmp_path, capsys):
+    references = [f"{text.capitalize()}, kalt." for text in MANY]
+    hypotheses = [f"Also {text}, kalt{'!' if n == 3 else '.'}" for n, text in enumerate(MANY)]
+    call(evaluate, *flags_for(tmp_path, hypotheses, references))
+    assert "count as wrong" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrapped, kind", [("Output: {}", "a label"), ('"{}"', "quotes")])
+def test_what_only_some_lines_hold_is_named(tmp_path, capsys, wrapped, kind):
+    some = [wrapped.format(text) if n % 10 == 5 else text for n, text in enumerate(MANY)]
+    for sides, name in (((some, MANY), "hyp"), ((MANY, some), "ref")):
+        call(evaluate, *flags_for(tmp_path, *sides))
+        assert f"{name}.txt seem to hold {kind}" in capsys.readouterr().err

@@ -5,6 +5,7 @@ from collections import Counter
 
 from support.console import say
 from support.errors import UserError
+from support.scoring.spelling import mention_spacing, mention_spelling
 from support.scoring.text import UNSPACED, normalise
 
 MIN_SENTENCES = 20  # fewer show nothing by their shares
@@ -38,44 +39,24 @@ def check_period_can_be_added(texts: list[str], source: str) -> None:
 def mention_doubts(hypotheses: list[str], references: list[str], source: str) -> None:
     """A system's faults can look like these, and its score is then right. So none is refused."""
     mention_spacing(hypotheses, references, source)
-    mention_shift(hypotheses, references, source)
-    if len(references) >= MIN_SENTENCES:
-        ours = share_of_lines(hypotheses)
-        theirs = share_of_lines(references)
-        mention_foreign_piece(ours, theirs, source, "the references")
-        mention_foreign_piece(theirs, ours, "the references", source)
-        mention_copied_line(hypotheses, references, source)
-        mention_chance(hypotheses[-SAMPLE:], references[-SAMPLE:], source)
+    mention_spelling(hypotheses, references, source)
 
-
-def mention_spacing(hypotheses: list[str], references: list[str], source: str) -> None:
-    """A tokenizer may have left "you ." or "did n't" on one side. They then miss the other's."""
-    examples = []
-    for hypothesis, reference in zip(hypotheses, references, strict=True):
-        example = split_apart(hypothesis, reference) or split_apart(reference, hypothesis)
-        if example:
-            examples.append(example)
-    if len(examples) > len(references) / 20:
-        cause = f"Of {source} and the references, only one has spaces as in {examples[0]!r}"
-        say(f"{cause}, which lowers ROUGE-L and often BLEU; write both alike.")
-
-
-def split_apart(text: str, other: str) -> str | None:
-    """Two or three words of `text` that `other` has as one word, with punctuation in it."""
-    words = text.split()
-    whole_words = set(other.split()) - set(words)
-    for count in (2, 3):
-        for i in range(len(words) - count + 1):
-            joined = "".join(words[i : i + count])
-            if joined in whole_words and not joined.isalnum() and not UNSPACED.search(joined):
-                return " ".join(words[i : i + count])
-    return None
-
-
-def mention_shift(hypotheses: list[str], references: list[str], source: str) -> None:
-    """A lost line puts a stretch out of step. So do parts that are joined in the wrong order."""
     ours = [words_of(text) for text in hypotheses]
     theirs = [words_of(text) for text in references]
+    mention_shift(ours, theirs, source)
+    if len(references) < MIN_SENTENCES:
+        return
+
+    our_shares = share_of_lines(hypotheses)
+    their_shares = share_of_lines(references)
+    mention_foreign_piece(our_shares, their_shares, source, "the references")
+    mention_foreign_piece(their_shares, our_shares, "the references", source)
+    mention_copied_line(hypotheses, references, theirs, source)
+    mention_chance(ours[-SAMPLE:], theirs[-SAMPLE:], source)
+
+
+def mention_shift(ours: list[set[str]], theirs: list[set[str]], source: str) -> None:
+    """A lost line puts a stretch out of step. So do parts that are joined in the wrong order."""
     farthest = min(max(2, MAX_PAIRS // (2 * len(ours))), len(ours))
     for shift in sorted(range(-farthest, farthest + 1), key=abs):
         needed = MIN_TOTAL_GAIN * (1 if abs(shift) <= 2 else 2)  # as there are many more to try
@@ -113,12 +94,14 @@ def mention_foreign_piece(
             return
 
 
-def mention_copied_line(hypotheses: list[str], references: list[str], source: str) -> None:
+def mention_copied_line(
+    hypotheses: list[str], references: list[str], their_words: list[set[str]], source: str
+) -> None:
     """A title or a log's line is in both files. No model gets such rare words exactly right."""
     copied = {text for text, other in zip(hypotheses, references, strict=True) if text == other}
     if len(copied) > len(references) / 2:  # this model does
         return
-    lines_with = Counter(word for text in references for word in words_of(text))
+    lines_with = Counter(word for words in their_words for word in words)
     for text in sorted(copied):
         words = words_of(text)
         rare = [word for word in words if lines_with[word] <= MAX_RARE]
@@ -127,16 +110,14 @@ def mention_copied_line(hypotheses: list[str], references: list[str], source: st
             return
 
 
-def mention_chance(hypotheses: list[str], references: list[str], source: str) -> None:
+def mention_chance(ours: list[set[str]], theirs: list[set[str]], source: str) -> None:
     """Lines that are out of order agree with their references as well as with any others."""
-    ours = [words_of(text) for text in hypotheses]
-    theirs = [words_of(text) for text in references]
     as_given = sum(map(overlap, ours, theirs))
 
     generator = random.Random(0)
     for _ in range(SHUFFLES):
-        generator.shuffle(ours)
-        if sum(map(overlap, ours, theirs)) >= as_given:
+        shuffled = generator.sample(ours, len(ours))
+        if sum(map(overlap, shuffled, theirs)) >= as_given:
             cause = f"{source} matches its references no better than others"
             say(f"{cause}; check the order of its lines.")
             return

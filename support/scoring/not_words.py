@@ -6,6 +6,7 @@ import unicodedata
 from contextlib import suppress
 from pathlib import Path
 
+from support.console import say
 from support.errors import UserError
 from support.reading.video import VIDEO_SUFFIXES
 
@@ -26,7 +27,7 @@ PATTERNS = {
         r"▁\S*",  # ▁Hel lo
         r"\S*@@ | ##\w+",  # Hel@@ lo, or Hel ##lo
     ],
-    "JSON": [
+    "quotes or JSON": [
         r"""^[\[{](\s*["'{\[].*)?$""",  # {"id": 1, ...
         r"^[\]}],?$",  # },
         r"""^b?["'].*["'],?$""",  # "a whole line in quotes",
@@ -103,22 +104,37 @@ def check_no_codes(texts: list[str], source: str | Path, expected: int = 0) -> N
         raise UserError(f"{source} holds codes such as {codes[0][:60]!r}; {advice}.")
 
 
-def check_only_words(texts: list[str], path: Path) -> None:
-    """Refuse a file in which over two thirds of the lines hold one of these kinds."""
+def extras_in(texts: list[str]) -> dict[str, list[str]]:
+    """For each kind of the PATTERNS, an example from each line that holds it."""
     lines = [unicodedata.normalize("NFKC", text[:MAX_LOOKED_AT]) for text in texts if text]
+    extras = {}
     for kind, patterns in PATTERNS.items():
         pattern = re.compile("|".join(patterns))
         matches = [pattern.search(line) for line in lines]
-        examples = [match[0] for match in matches if match]
-        if kind == "an id":
-            examples += line_numbers(lines)
+        extras[kind] = [match[0][:60] for match in matches if match]
+    extras["an id"] += line_numbers(lines)
+    return extras
 
-        if len(examples) > 2 * len(lines) / 3:
+
+def check_only_words(texts: list[str], path: Path) -> None:
+    """Refuse a file in which over two thirds of the lines hold one of these kinds."""
+    filled = [text for text in texts if text]
+    for kind, examples in extras_in(filled).items():
+        if len(examples) > 2 * len(filled) / 3:
             raise UserError(
-                f"most lines of {path} hold {kind}, such as {examples[0][:60]!r}; leave only the "
+                f"most lines of {path} hold {kind}, such as {examples[0]!r}; leave only the "
                 "sentences, or name their column in a table with --hyp-column or --ref-column."
             )
     check_no_codes(texts, path)
+
+
+def mention_extras(texts: list[str], source: str) -> None:
+    """On fewer lines, or in a table, they may belong to the sentences."""
+    for kind, examples in extras_in(texts).items():
+        if len(examples) > max(1, len(texts) / 20):
+            cause = f"{len(examples)} sentences of {source} seem to hold {kind}"
+            say(f"{cause}, such as {examples[0]!r}; that is scored as words.")
+            return
 
 
 def line_numbers(lines: list[str]) -> list[str]:

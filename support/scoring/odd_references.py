@@ -6,13 +6,14 @@ from collections import Counter
 
 from support.console import say
 from support.scoring.mismatches import MIN_SENTENCES, words_of
-from support.scoring.not_words import MIN_TO_SHARE
+from support.scoring.not_words import MIN_TO_SHARE, mention_extras
 from support.scoring.pairing import Sentences
 
 
 def mention_odd_references(references: Sentences) -> None:
     texts = references.texts
     source = references.source
+    mention_extras(texts, source)
     mention_shared_words(texts, source)
     if len(texts) < MIN_SENTENCES:
         return

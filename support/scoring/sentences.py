@@ -32,6 +32,7 @@ from support.scoring.not_words import (
     check_no_wrapper,
     check_only_words,
     codes_in,
+    mention_extras,
 )
 from support.scoring.odd_references import mention_odd_references
 from support.scoring.pairing import (
@@ -92,6 +93,7 @@ def in_order_of(
     # A table may hold anything, but what only one side has would lower the score.
     check_no_codes(texts, found.source, expected=len(codes_in(references.texts)))
     check_no_codes(references.texts, references.source, expected=len(codes_in(texts)))
+    mention_extras(texts, found.source)
 
     if args.period:
         check_period_can_be_added(texts, found.source)
