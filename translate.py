@@ -27,7 +27,7 @@ from support.descriptions.sources import Descriptions
 from support.errors import UserError
 from support.language import Tokenizer
 from support.options import Fit, TranslationOptions
-from support.reading.arguments import entries_in, entry_for
+from support.reading.arguments import entries_of_all, entry_for
 from support.reading.clips import Clip, Entry, open_clip
 from support.reading.file_cache import FileCache
 from support.reading.limits import check_length
@@ -191,12 +191,7 @@ def main(argv: list[str]) -> None:
     args, checkpoint = settle_translation(args, cli.typed_flags(argv))
     ranks.start()
 
-    entries = []
-    for name in names:
-        entries += entries_in(name, args.split_name, args)
-    if not entries:
-        raise UserError("name at least one video, folder or table with clips.")
-
+    entries = entries_of_all(names, args)  # a folder or a table stands for all its clips
     say(f"Translating with {checkpoint.path}.")
     model, tokenizer = load_network(checkpoint, args.lm, args.lang, args.fit)
     translator = Translator(

@@ -22,10 +22,11 @@ import translate
 from benchmarks import synthetic
 from model import Config
 from support.errors import UserError
-from support.options import DataOptions
+from support.options import DataOptions, TranslationOptions
 from support.reading import check, video
-from support.reading.arguments import entries_in, entry_for
+from support.reading.arguments import entries_in, entries_of_all, entry_for
 from support.reading.clips import Clip, read_frames
+from support.reading.notices import Notices
 
 CORNER = np.zeros((32, 48, 3), np.uint8)
 CORNER[:8, :16] = 255
@@ -626,3 +627,36 @@ def test_the_same_recording_as_people_have_it(name):
     assert (plain[-len(other) :] - other).abs().mean((1, 2, 3)).median() < (
         15 if "gif" in name else 4
     )
+
+
+@pytest.mark.parametrize(
+    "codec, b_frames", [("mpeg4", "0"), ("mpeg4", "2"), ("mpeg2video", "0"), ("libx264", "0")]
+)
+def test_a_range_in_an_avi_starts_at_its_own_frame(tmp_path, codec, b_frames):
+    path = record(tmp_path / "a.avi", range(90), codec=codec, g="20", bf=b_frames)
+    assert numbers(*open_clips([path], span=(0, 0.4))) == list(range(10))
+    assert numbers(*open_clips([path], span=(2.4, 3.6))) == list(range(60, 90))
+
+
+@pytest.mark.parametrize(
+    "kept, last",
+    [([*range(12), *range(30, 40)], "11.png"), (range(0, 90, 5), None), ([1, 2, 4, 5], None)],
+)
+def test_a_leap_in_the_frames_numbers_is_named_once(tmp_path, capsys, kept, last):
+    for t in kept:
+        Image.fromarray(numbered(t)).save(tmp_path / f"cam2_{t}.png")
+    [clip] = open_clips([tmp_path])
+    assert numbers(clip) == list(kept)
+    notices = Notices(Config())
+    notices.tell(clip, None)
+    notices.tell(clip, None)
+    said = capsys.readouterr().err
+    assert said.count(f"leap after cam2_{last}") == len(said.splitlines()) == bool(last)
+
+
+def test_fps_is_said_not_to_change_a_video(tmp_path, capsys):
+    video = str(record(tmp_path / "a.mp4", range(3)))
+    entries_of_all([video], TranslationOptions(fps=50, inherited=frozenset({"fps"})))
+    assert capsys.readouterr().err == ""
+    entries_of_all([video], TranslationOptions(fps=50))
+    assert "its own timestamps" in capsys.readouterr().err

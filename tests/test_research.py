@@ -181,7 +181,7 @@ def test_init_from_starts_a_new_run_on_other_data_and_is_part_of_its_identity(
         f"Took log_tau, psi_dec, psi_dm, psi_enc, psi_ma, psi_vis from {source}. New: nothing."
         in capsys.readouterr().err
     )
-    assert "init_from was" in refusal(
+    assert "the same --init-from" in refusal(
         script, *plain, "--init-from", trained / "finetune/last.safetensors"
     )
     shutil.copy(trained / "pretrain/best.safetensors", source)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from support.console import say
 from support.errors import UserError
-from support.options import DataOptions
+from support.options import DataOptions, TranslationOptions
 from support.reading import arrays
 from support.reading.clips import Entry
 from support.reading.corpus import Corpus
@@ -35,6 +35,19 @@ def entry_for(source: str | Path | ArrayLike, fps: float | None = None) -> Entry
         found = f"{pixels.dtype} {pixels.shape}"
         raise UserError(f"frames must be uint8 (T, height, width, 3), not {found}.")
     return Entry("the array", Path("the array"), fps=fps, pixels=pixels)
+
+
+def entries_of_all(names: list[str], args: TranslationOptions) -> list[Entry]:
+    entries = []
+    for name in names:
+        entries += entries_in(name, args.split_name, args)
+    if not entries:
+        raise UserError("name at least one video, folder or table with clips.")
+
+    has_typed_fps = args.fps is not None and "fps" not in args.inherited
+    if has_typed_fps and any(entry.is_video for entry in entries):
+        say("A video is read by its own timestamps: --fps is only for folders and features.")
+    return entries
 
 
 def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:

@@ -16,6 +16,7 @@ from support.options import DataOptions
 from support.reading.clips import Clip, Entry, read_features, read_frames
 from support.reading.corpus import Corpus
 from support.reading.file_cache import open_cache
+from support.reading.notices import leap_in
 from support.reading.opening import Opened, feature_width, open_entries
 from support.reading.overlaps import listed_twice
 
@@ -97,6 +98,10 @@ def main(argv: list[str]) -> None:
             print(f"{entry.split}\t{entry.name}\t{frames}\t{entry.text}")
     elif not args.quick:
         errors |= decoding_errors(clips)
+
+    for clip in clips.values():
+        if clip.leap_after:  # no problem in itself, as frames may have been dropped on purpose
+            say(f"{leap_in(clip)}.")
 
     problems = [str(errors[entry]) for entry in entries if entry in errors]
     problems += listed_twice([clips.get(entry, entry) for entry in entries])

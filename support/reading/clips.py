@@ -54,6 +54,7 @@ class Clip(Entry):
     times: np.ndarray  # of each frame, in seconds
     is_steady: bool = True  # whether those are evenly spaced. A screen recording's are not.
     files: list[str] | None = None  # those of its frames, if it is a part of a folder
+    leap_after: str | None = None  # a frame's name, if the next has a much higher number
     # Two checksums, if they were asked for: of the whole video or folder, and of this part of it.
     recording: int = 0
     stamp: int = 0
@@ -147,6 +148,9 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
     if entry.span and path.is_dir():
         first, last = clip.extent
         clip = replace(clip, files=paths[first : last + 1])
+    elif path.is_dir():
+        names = [frame.rpartition("/")[2] for frame in paths]
+        clip = replace(clip, leap_after=frame_order.last_before_leap(names))
     return with_checksums(clip, paths, cache) if stamped else clip
 
 

@@ -43,11 +43,11 @@ class Video(NamedTuple):
 
     container: InputContainer
     stream: VideoStream
+    start: float  # the seconds in its timestamps at which a player shows 0:00
 
     def seconds(self, timestamp: int, unit: av.AVRational | None = None) -> float:
         """A timestamp as the time that a player shows. Its unit is by default the stream's."""
-        start = (self.container.start_time or 0) / av.time_base
-        return timestamp * float(unit or self.stream.time_base or 0) - start
+        return timestamp * float(unit or self.stream.time_base or 0) - self.start
 
 
 class Frame(NamedTuple):
@@ -68,7 +68,11 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
 
     try:
         with av.open(path, container_options=options) as container:
-            video = Video(container, find_stream(container, path, options))
+            stream = find_stream(container, path, options)
+            start = (container.start_time or 0) / av.time_base
+            if container.format.name == "avi":
+                start += avi_delay(path, stream.index, options)
+            video = Video(container, stream, start)
             if span and container.format.name == "mpeg":  # after a seek, FFmpeg guesses its times
                 raise cannot_be_cut(path)
             if span and span.start > 1:
@@ -79,6 +83,15 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
         if path.suffix.lower() not in VIDEO_SUFFIXES:
             raise UserError(f"{path} is no clip: give a folder of frames, or {kinds}.") from None
         raise UserError(f"{path} is damaged, truncated, or not {kinds}.") from None
+
+
+def avi_delay(path: Path, index: int, options: dict[str, str]) -> float:
+    """An AVI stores no times. If its codec may reorder frames, FFmpeg makes them all this late."""
+    with av.open(path, container_options=options) as container:
+        first = next(container.demux(container.streams[index]))
+        if first.pts is None or first.dts is None:
+            return 0.0
+        return (first.pts - first.dts) * float(first.time_base or 0)
 
 
 def cannot_be_cut(path: Path) -> UserError:

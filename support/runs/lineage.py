@@ -134,8 +134,10 @@ class Lineage:
 
         changes = []
         for name in changed:
-            label = "init_from" if name == PARENT and is_warm_start else name
-            changes.append(describe_change(label, earlier[name], self.identity[name]))
+            if name == PARENT and is_warm_start:
+                changes.append("it did not start from the same --init-from")
+            else:
+                changes.append(describe_change(name, earlier[name], self.identity[name]))
 
         advice = START_AGAIN
         is_last = saved.path == self.args.last_checkpoint()  # only that can stand in for the parent

@@ -14,6 +14,7 @@ class Parent:
     def __init__(self, checkpoint: Checkpoint, args: RunOptions) -> None:
         self.checkpoint = checkpoint
         self.is_warm_start = bool(args.init_from)
+        self.is_resumed = args.is_resumed()
         self.needs_mapper = args.stage == "finetune"  # which that stage cannot train
         self.changed: set[str] = set()  # the tensors to which it has given other values
         self.taken: set[str] = set()  # the parts that --init-from has supplied
@@ -55,6 +56,8 @@ class Parent:
         tensors = {name: stored[name] for name in stored if part_of(name) not in differing}
         self.changed = weights.copy_into(model, tensors)
         self.taken = offered - differing
+        if self.is_resumed:  # its own weights will replace these
+            return
         unused = offered & differing
         say(f"Took {listed(self.taken)} from {path}. New: {listed(new)}. Unused: {listed(unused)}.")
         if "psi_vis" in new and extractor is None and not model.config.imagenet:
