@@ -9,7 +9,6 @@ decoder-only, in a fork    </s> words </s>
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -25,21 +24,13 @@ from transformers import (
 from model import LanguageModel
 from support import hub, ranks
 from support.errors import UserError
+from support.origin import Origin
 from support.reading.clips import Entry
 
 FAMILIES = ("mbart", "m2m_100", "bart", "t5", "mt5", "umt5")  # NLLB is an m2m_100, and ByT5 a t5
 NLLB_CODES = {"de": "deu_Latn", "zh": "zho_Hans", "en": "eng_Latn"}  # --lang takes its others too
 ANY_LANGUAGE = "take an --lm that needs no code, such as google/mt5-base"
 IGNORE = -100  # the label that F.cross_entropy skips
-
-
-@dataclass(frozen=True)
-class Origin:
-    """A language model as it was loaded. A checkpoint need not hold what can be loaded again."""
-
-    fingerprint: int  # by which a checkpoint knows its language model
-    fingerprint_in_bf16: int  # which is the same with and without --lm-bf16
-    names: frozenset[str]  # of its tensors
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -67,20 +58,8 @@ def load_lm(name: str, bf16: bool = False) -> PreTrainedModel:
 
     dtype = torch.bfloat16 if bf16 else torch.float32
     lm = hub.load_model(LanguageModel, name, dtype, config=config)
-    lm.origin = Origin(
-        fingerprint(lm, dtype), fingerprint(lm, torch.bfloat16), frozenset(lm.state_dict())
-    )
+    lm.origin = Origin.of(lm)
     return lm
-
-
-def fingerprint(lm: PreTrainedModel, dtype: torch.dtype) -> int:
-    """A checksum of a few values from each matrix."""
-    matrices = [weight.detach() for weight in lm.parameters() if weight.dim() == 2]
-    samples = set()
-    for matrix in matrices:
-        values = matrix[-1, :16].to(dtype)
-        samples.add(values.float().numpy().tobytes())  # numpy has no bfloat16
-    return zlib.crc32(b"".join(sorted(samples)))
 
 
 class Tokenizer:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -15,12 +16,14 @@ from helpers import (
     saved,
 )
 from test_week import SMALL
+from transformers import AutoModelForSeq2SeqLM
 
 import describe
 import evaluate
 import finetune
 import pretrain
 from support import standin
+from support.language import load_lm
 from support.runs import authors, weights
 from support.runs.parts import part_of
 
@@ -187,3 +190,29 @@ def test_a_new_frame_rate_is_named(inputs, out, capsys):
     call(pretrain, *flags, "--init-from", out / "pretrain/best.safetensors")
     said = capsys.readouterr().err
     assert "frame rate of 25; this run's have 50" in said and "width over height" not in said
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda lm: lm.model.encoder.layers[0].fc1.bias[3:4].add_(0.1),
+        lambda lm: lm.model.decoder.layer_norm.weight[:1].mul_(2),
+        lambda lm: lm.get_input_embeddings().weight[7].zero_(),
+        lambda lm: lm.final_logits_bias[0, 5:6].add_(1),
+        lambda lm: setattr(lm.config, "scale_embedding", not lm.config.scale_embedding),
+    ],
+    ids=["a bias", "a LayerNorm", "an embedding", "a buffer", "a setting"],
+)
+def test_any_change_makes_another_language_model(inputs, trained, tmp_path, change):
+    checkpoint = trained / "finetune" / "best.safetensors"
+    own = json.loads((trained / "finetune" / "settings.json").read_text())["lm"]
+    shutil.copytree(own, tmp_path / "lm")
+    lm = AutoModelForSeq2SeqLM.from_pretrained(own)
+    lm.save_pretrained(tmp_path / "lm")
+    assert load_lm(str(tmp_path / "lm"), bf16=True).origin.checksum == load_lm(own).origin.checksum
+
+    with torch.no_grad():
+        change(lm)
+    lm.save_pretrained(tmp_path / "lm")
+    flags = ["--checkpoint", checkpoint, "--lm", tmp_path / "lm", "--out", tmp_path / "out"]
+    assert "another language model" in refusal(evaluate, *flags)

@@ -42,8 +42,8 @@ class Header:
     # For each setting that names a folder, the way to it from the checkpoint.
     nearby: dict[str, str] = field(default_factory=dict)
     lm: int | None = None  # the language model's fingerprint
-    lm_in_bf16: int | None = None  # and that of its weights in 16 bits
-    tokenizer: int | None = None  # and that of its tokenizer
+    lm_checksum: int | None = None  # and its checksum
+    tokenizer: int | None = None  # the fingerprint of its tokenizer
     encoder: str | None = None  # the ψ_de whose features it was trained with, if that is known
     round_trip: float | None = None  # the BLEU-4 of its training sentences through the tokenizer
     trial: int | None = None  # the --limit of this run, or of one that it started from

@@ -91,7 +91,7 @@ class Lineage:
         self.round_trip = data.round_trip
         self.encoder = data.encoder
         self.tokenizer_fingerprint = data.tokenizer_fingerprint
-        if parent and parent.checkpoint.header.lm_in_bf16 == lm_checksum:
+        if parent and parent.checkpoint.header.lm_checksum == lm_checksum:
             parent.checkpoint.check_tokenizer(self.tokenizer_fingerprint, args.lm)
 
     def adopt(self, saved: Checkpoint) -> None:

@@ -48,7 +48,9 @@ class RunOptions(NetworkOptions, DataOptions):
         if self.image_size < 32:
             raise UserError("--image-size must be at least 32.")
         if self.lm_bf16 and self.precision not in ("auto", "bf16"):
-            raise UserError("--lm-bf16 computes in bf16, so leave out --precision.")
+            raise UserError(
+                "--lm-bf16 computes in bf16; leave out --precision, or add --no-lm-bf16."
+            )
         if not self.video and (self.mapper or not self.descriptions):
             raise UserError("--no-video needs --no-mapper, and descriptions to translate from.")
 

@@ -94,7 +94,7 @@ class Saver:
             settings=self.lineage.settings,
             run_flags=self.lineage.run_flags,
             lm=self.model.lm.origin.fingerprint,
-            lm_in_bf16=self.model.lm.origin.fingerprint_in_bf16,
+            lm_checksum=self.model.lm.origin.checksum,
             tokenizer=self.lineage.tokenizer_fingerprint,
             encoder=self.lineage.encoder,
             round_trip=self.lineage.round_trip,

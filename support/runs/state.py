@@ -39,7 +39,7 @@ def open_state(
     `stateful` has the optimisers, schedulers and scalers to save and restore with the model.
     """
     optimizers.check_weights_are_saved(stateful, model)
-    lineage = Lineage(args, data, parent, model.lm.origin.fingerprint_in_bf16)
+    lineage = Lineage(args, data, parent, model.lm.origin.checksum)
     saver = Saver(args, model, stateful, lineage, changed=parent.changed if parent else set())
     steps_per_epoch = len(data.train) // args.batch_size
     steps = args.epochs * steps_per_epoch

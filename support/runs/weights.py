@@ -44,8 +44,8 @@ def stored_weights(checkpoint: Checkpoint, model: MMSLT) -> dict[str, Tensor]:
 def has_its_lm(checkpoint: Checkpoint, model: MMSLT) -> bool:
     """Whether the model has the language model that one of our checkpoints was trained with."""
     header = checkpoint.header
-    if header.settings.get("lm_bf16", False) != model.config.lm_bf16:
-        return header.lm_in_bf16 == model.lm.origin.fingerprint_in_bf16
+    if header.lm_checksum is not None:
+        return header.lm_checksum == model.lm.origin.checksum
     return header.lm == model.lm.origin.fingerprint
 
 
