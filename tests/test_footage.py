@@ -14,7 +14,7 @@ import torch
 from helpers import SHARED, batches, call, needs_shared, open_clips, pretrain_flags, refusal, saved
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import evaluate
 import pretrain
@@ -660,3 +660,52 @@ def test_fps_is_said_not_to_change_a_video(tmp_path, capsys):
     assert capsys.readouterr().err == ""
     entries_of_all([video], TranslationOptions(fps=50))
     assert "its own timestamps" in capsys.readouterr().err
+
+
+def test_a_range_waits_for_a_picture_that_is_built_up_over_many_frames(tmp_path):
+    options = {"x264-params": "intra-refresh=1:keyint=50:bframes=0:scenecut=0"}
+    path = record(
+        tmp_path / "a.mts", range(200), frame=lambda t: numbered(t).repeat(16, axis=1), **options
+    )
+    for first in range(30, 180, 7):
+        [clip] = open_clips([path], span=(first / 25, (first + 12) / 25))
+        assert np.round(25 * clip.times).tolist() == list(range(first, first + 12))
+        assert len(list(read_frames(clip))) == 12
+
+
+def test_a_range_may_cross_an_editors_cut(tmp_path):
+    path = record(tmp_path / "a.mov", range(250), g="50", bf="0", sc_threshold="0")
+    content = bytearray(path.read_bytes())
+
+    # Show the first 2.2 seconds, and then six from 3.4 on. Each box starts with its size.
+    edits = struct.pack(">I", 2) + struct.pack(">6I", 2200, 0, 1 << 16, 6000, 43520, 1 << 16)
+    start = content.rindex(b"elst") + 8
+    content[start : start + 16] = edits
+    for box in (b"elst", b"edts", b"trak", b"moov"):
+        size_at = content.rindex(box) - 4
+        struct.pack_into(">I", content, size_at, struct.unpack_from(">I", content, size_at)[0] + 12)
+    path.write_bytes(content)
+
+    shown = [*range(55), *range(85, 235)]
+    assert numbers(*open_clips([path])) == shown
+    for first in range(30, 80, 3):
+        span = (first / 25, (first + 15) / 25)
+        assert numbers(*open_clips([path], span=span)) == shown[first : first + 15]
+
+
+def test_a_streams_left_margin_is_cropped(tmp_path):
+    path = record(tmp_path / "a.mp4", range(2), **{"x264-params": "crop-rect=8,0,0,0"})
+    frame, _ = read_frames(*open_clips([path]))
+    assert frame.shape[1] == numbered(0).shape[1] - 8
+
+
+@pytest.mark.parametrize("transfer, is_hdr", [(16, True), (18, True), (1, False), (13, False)])
+def test_a_png_with_hdr_colours_is_refused(tmp_path, transfer, is_hdr):
+    tags = PngImagePlugin.PngInfo()
+    tags.add(b"cICP", bytes([9, transfer, 0, 1]))
+    Image.fromarray(numbered(3)).save(tmp_path / "1.png", pnginfo=tags)
+    if is_hdr:
+        with pytest.raises(UserError, match="HDR colours"):
+            numbers(*open_clips([tmp_path]))
+    else:
+        assert numbers(*open_clips([tmp_path])) == [3]

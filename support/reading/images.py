@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import struct
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from support.errors import UserError, first_line
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 IMAGE_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF"]
 MAX_PIXELS = 8192 * 8192
+HDR_TAG = re.compile(rb"\0\x04cICP.[\x10\x12]", re.DOTALL)  # the chunk, with PQ's number or HLG's
 DARK = 64  # of 255. A camera's 14 bits or fewer, stored in 16, stay below this.
 
 
@@ -41,6 +43,8 @@ def read_image(path: str) -> np.ndarray:
     try:
         with open(path, "rb") as file:
             content = file.read()
+        if content.startswith(b"\x89PNG") and HDR_TAG.search(content, endpos=4096):
+            raise ValueError("it has HDR colours; give the video itself, which is converted")
         size = plain_png_size(content)
         if size is not None:  # as in PHOENIX14T. kornia decodes these twice as fast as Pillow.
             return kornia_rs.io.decode_image_png_u8(content, size, "rgb")

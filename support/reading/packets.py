@@ -73,7 +73,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
 
             time = math.nan if packet.pts is None else video.seconds(packet.pts)
             packets.append(Packet(time, packet.is_keyframe, packet.is_discard))
-            if video.seconds(packet.dts or 0) > end + 1:
+            if not packet.is_discard and video.seconds(packet.dts or 0) > end + 1:
                 break
 
         seems_empty = not packets and span is None

@@ -73,10 +73,12 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
             if container.format.name == "avi":
                 start += avi_delay(path, stream.index, options)
             video = Video(container, stream, start)
+            if codecs:
+                prepare_decoder(stream)
             if span and container.format.name == "mpeg":  # after a seek, FFmpeg guesses its times
                 raise cannot_be_cut(path)
             if span and span.start > 1:
-                seek_before(video, span.start)
+                seek_before(video, span.start, codecs)
             yield video
     except (av.FFmpegError, EOFError):
         kinds = "an mp4, mov, webm, mkv, avi, gif, mpg, mts, wmv, flv, ogv or mxf"
@@ -98,22 +100,32 @@ def cannot_be_cut(path: Path) -> UserError:
     return UserError(f"{path} has no true timestamps to cut it by; encode it again as mp4.")
 
 
-def seek_before(video: Video, time: float) -> None:
-    """Go to a place from which a key frame comes before this time.
+def seek_before(video: Video, time: float, codecs: bool) -> None:
+    """Go to a place from which the first frame that is shown comes before this time.
 
-    In most containers a seek ends at a key frame. In a transport stream it ends anywhere.
+    A seek may end between key frames, or in a part that an editor has cut out. And some streams
+    build their picture up over many frames.
     """
     container = video.container
     lead = 1  # seconds. There must be some, as frames are not stored in the order they are shown.
     while True:
         place = (container.start_time or 0) + int((time - lead) * av.time_base)
         container.seek(place)
-        key = next(from_first_key_frame(video), None)
-        is_early_enough = key is not None and video.seconds(key.pts or key.dts or 0) <= time
-        if is_early_enough or lead > time + 1:
+        if first_time_shown(video, codecs) <= time or lead > time + 1:
             break
         lead *= 4
     container.seek(place)
+
+
+def first_time_shown(video: Video, codecs: bool) -> float:
+    """From here on. Without `codecs`, each packet that is not cut out is taken for a frame."""
+    for packet in from_first_key_frame(video):
+        if not codecs and not packet.is_discard:
+            return video.seconds(packet.pts or packet.dts or 0)
+        if codecs:
+            for frame in video.stream.decode(packet):
+                return video.seconds(frame.pts or 0)
+    return math.inf
 
 
 def from_first_key_frame(video: Video) -> Iterator[av.Packet]:
@@ -179,14 +191,20 @@ def check_has_one_view(frame: av.VideoFrame, path: Path) -> None:
         raise UserError(f"{path} is a 3D video, with a picture for each eye; {advice}.")
 
 
-def decode_packets(video: Video, path: Path) -> Iterator[av.VideoFrame]:
-    codec = video.stream.cctx
+def prepare_decoder(stream: VideoStream) -> None:
+    codec = stream.cctx
     codec.thread_count = 1
     # Most decoders hide damage unless they are told to fail. H.264's marks the frame, and if told
     # to fail, would do so on a healthy frame that depends on one before the seek.
     on_damage = "0" if codec.name == "h264" else "explode"
-    codec.options = {"max_pixels": str(MAX_PIXELS), "err_detect": on_damage}
+    codec.options = {
+        "max_pixels": str(MAX_PIXELS),
+        "err_detect": on_damage,
+        "flags": "+unaligned",  # or the decoder may leave in a left margin that the stream crops
+    }
 
+
+def decode_packets(video: Video, path: Path) -> Iterator[av.VideoFrame]:
     for packet in from_first_key_frame(video):
         for frame in video.stream.decode(packet):
             if frame.is_corrupt:
