@@ -37,7 +37,8 @@ def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise UserError(f"{path} is over {MAX_TEXT_BYTES >> 20} MB, the limit for a text file.")
-        return path.read_text(encoding="utf-8-sig")
+        # Excel starts a file with a byte-order mark, so joined files have it on later lines too.
+        return path.read_text(encoding="utf-8-sig").replace("\n\ufeff", "\n")
     except UnicodeDecodeError:
         advice = 'save it as UTF-8 (in Excel, "CSV UTF-8")'
         raise UserError(f"{path} is not UTF-8 text; {advice}.") from None

@@ -391,7 +391,7 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
     call(check, "--data", tmp_path, *flags)
 
 
-@pytest.mark.parametrize("cell", ["00:01-00:02", "1.04-1.92"])
+@pytest.mark.parametrize("cell", ["00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4"])
 def test_a_column_of_ranges_is_never_passed_over(tmp_path, cell):
     put(tmp_path / "test.csv", f"video,when,text\na.mp4,{cell},rain\n")
     assert "has a column when" in refusal(check, "--data", tmp_path)
@@ -406,6 +406,11 @@ def test_a_column_of_times_is_never_passed_over(tmp_path, capsys, column):
     assert f"has a column {column.lower()}; give --columns" in refusal(check, "--data", tmp_path)
     [row] = listing(capsys, "--data", tmp_path, "--columns", f"start={column},end=to")
     assert row[2] == "25"
+
+
+def test_times_are_noticed_beside_a_row_that_has_none(tmp_path):
+    put(tmp_path / "test.csv", "video,von,bis,text\na.mp4,1,2,rain\nb.mp4,,,snow\n")
+    assert "has a column von" in refusal(check, "--data", tmp_path)
 
 
 def test_times_are_noticed_in_rows_that_leave_out_their_last_cell(tmp_path):
@@ -507,7 +512,8 @@ def test_frame_numbers_and_milliseconds_are_not_taken_for_seconds(tmp_path, colu
 
 def test_other_numbers_are_no_times(tmp_path, capsys):
     clip(tmp_path / "a.mp4", 5), clip(tmp_path / "b.mp4", 6)
-    table = "id,frames,width,height,video,text\n1,5,210,260,a,rain\n2,6,210,260,b,snow\n"
+    table = "id,frames,width,height,video,text,duration\n"
+    table += "1,5,210,260,a,rain,0:00.20\n2,6,210,260,b,snow,0:00.24\n"
     put(tmp_path / "test.csv", table)
     assert len(listing(capsys, "--data", tmp_path)) == 2
     put(tmp_path / "test.csv", "video,when,text\na,00:10-00:12,rain\n")

@@ -331,3 +331,28 @@ def test_what_only_some_lines_hold_is_named(tmp_path, capsys, wrapped, kind):
     for sides, name in (((some, MANY), "hyp"), ((MANY, some), "ref")):
         call(evaluate, *flags_for(tmp_path, *sides))
         assert f"{name}.txt seem to hold {kind}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("end", [",clip_{}", ";{}", ",Signer{},test", " take{}", " {}"])
+def test_an_id_after_each_sentence_is_refused(tmp_path, end):
+    lines = [text + end.format(n) for n, text in enumerate(MANY)]
+    assert "hold an id" in refusal(evaluate, *flags_for(tmp_path, lines, lines))
+
+
+def test_a_missing_translation_is_no_word(tmp_path):
+    flags = flags_for(tmp_path, [TRUE[0], "nan", TRUE[2]], TRUE)
+    assert "leave it empty" in refusal(evaluate, *flags)
+
+
+def test_tables_from_excel_may_be_joined(tmp_path, capsys):
+    parts = [f"\ufeffours,true\n{text},{text}\n" for text in TRUE]
+    table = written(tmp_path / "both.csv", parts)
+    flags = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "true"]
+    assert scored(capsys, "--json", *flags)["sentences"] == len(TRUE)
+
+
+@pytest.mark.parametrize("count", [3, 10])
+def test_a_few_lines_in_another_order_are_named(tmp_path, capsys, count):
+    for step in (1, -1):
+        call(evaluate, *flags_for(tmp_path, MANY[:count][::step], MANY[:count]))
+        assert ("check the order" in capsys.readouterr().err) == (step == -1)

@@ -28,11 +28,15 @@ NO_VALUE = {
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 MAX_HEADER_LENGTH = 100_000
-TIME_WORD = re.compile("start|begin|onset|offset|(?<![a-z])(end|stop|from)")  # in a column's name
-OTHER_UNIT = re.compile("frame|milli|(?<![a-z])ms")  # in the name of times that are not seconds
+# In a column's name:
+TIME_WORD = re.compile("start|begin|onset|offset|seek|time_?code|(?<![a-z])(end|stop|from)")
+LENGTH_WORD = re.compile("dur|len")
+OTHER_UNIT = re.compile("frame|milli|(?<![a-z])ms")  # for times that are not seconds
 COUNTER = re.compile(r"(\w*_)?(id|index|idx|number|no|n|#)?")  # the name of a column of row numbers
 NUMBER = re.compile(r"[0-9:]*[.,]?[0-9]+")
 RANGE = re.compile(r"[0-9]+[:.,][0-9:.,]+ *(-+>?|–) *[0-9][0-9:.,]*")  # 00:10-00:12, or 2.5-4
+PAIR = re.compile(r"[\[(] *[0-9]+\.[0-9]+ *, *[0-9.]+ *[\])]|\[[0-9]+, *[0-9]+\]")  # [2.5, 4.0]
+CLOCK = re.compile(r"[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")  # 0:12.5
 # What people have in the place of a table, and how each shows in a file's first lines.
 OTHER_FORMATS = {
     "subtitles (SRT or WebVTT)": re.compile(r"^[\d:.,]+ *--> *\d", re.MULTILINE),
@@ -184,9 +188,10 @@ def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader)
     for i, cells in unread.items():
         name = header.names[i]
         is_named_so = TIME_WORD.search(name) and any(re.match(r"\.?\d", cell) for cell in cells)
-        has_ranges = any(RANGE.fullmatch(cell) for cell in cells)
+        has_ranges = any(RANGE.fullmatch(cell) or PAIR.fullmatch(cell) for cell in cells)
+        has_clocks = not LENGTH_WORD.search(name) and any(map(CLOCK.fullmatch, cells))
         is_pair = not COUNTER.fullmatch(name) and are_starts_and_ends(cells, unread.get(i + 1, []))
-        if is_named_so or has_ranges or is_pair:
+        if is_named_so or has_ranges or has_clocks or is_pair:
             advice = "give --columns start=A,end=B, or start=,end= for no times"
             raise UserError(f"{path} has a column {name}; {advice}.")
 
@@ -204,11 +209,12 @@ def unread_columns(path: Path, lines: list[str], header: TableHeader) -> dict[in
 
 def are_starts_and_ends(left: list[str], right: list[str]) -> bool:
     """The sign of times under any names: in each row, a number and beside it a larger one."""
-    if not left or not right or not all(NUMBER.fullmatch(cell) for cell in left + right):
+    pairs = [(a, b) for a, b in zip(left, right, strict=False) if a or b]
+    if not pairs or not all(NUMBER.fullmatch(a) and NUMBER.fullmatch(b) for a, b in pairs):
         return False
-    if len(right) > 1 and len(set(right)) == 1:  # such as the height, or the frame rate
+    if len(pairs) > 1 and len({b for _, b in pairs}) == 1:  # such as the height, or the frame rate
         return False
-    return all(seconds_in(a) < seconds_in(b) for a, b in zip(left, right, strict=True))
+    return all(seconds_in(a) < seconds_in(b) for a, b in pairs)
 
 
 def seconds_in(time: str) -> float:
@@ -239,9 +245,10 @@ def split_rows(
     try:
         for cells in reader:
             where = f"{path.name} row {number}"
+            cells = [cell.strip() for cell in cells]
             check_holds_no_rows(cells, header, where)
             if not is_markdown_rule(header.separator.join(cells)):
-                yield where, [cell.strip() for cell in cells]
+                yield where, cells
             number = first_number + reader.line_num
     except csv.Error:
         advice = "double it, and quote its cell"

@@ -11,6 +11,7 @@ from support.scoring.text import UNSPACED, normalise
 MIN_SENTENCES = 20  # fewer show nothing by their shares
 SAMPLE = 200  # the last sentences, for mention_chance. A line lost anywhere shifts those.
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
+SENTENCE_ENDS = (".", "!", "?")  # which a title or a header lacks
 MAX_RARE = 2  # lines, that a rare word is in
 MAX_PAIRS = 50_000  # of lines to compare, beyond those that are within two of each other
 # For the share of words that two sentences have in common:
@@ -44,6 +45,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     ours = [words_of(text) for text in hypotheses]
     theirs = [words_of(text) for text in references]
     mention_shift(ours, theirs, source)
+    mention_chance(ours[-SAMPLE:], theirs[-SAMPLE:], source)
     if len(references) < MIN_SENTENCES:
         return
 
@@ -52,7 +54,6 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_foreign_piece(our_shares, their_shares, source, "the references")
     mention_foreign_piece(their_shares, our_shares, "the references", source)
     mention_copied_line(hypotheses, references, theirs, source)
-    mention_chance(ours[-SAMPLE:], theirs[-SAMPLE:], source)
 
 
 def mention_shift(ours: list[set[str]], theirs: list[set[str]], source: str) -> None:
@@ -105,7 +106,7 @@ def mention_copied_line(
     for text in sorted(copied):
         words = words_of(text)
         rare = [word for word in words if lines_with[word] <= MAX_RARE]
-        if len(words) > 1 and len(rare) > len(words) / 2:
+        if len(words) > 1 and not text.endswith(SENTENCE_ENDS) and len(rare) > len(words) / 2:
             say(f"{source} and the references share the line {text!r}; is it a sentence?")
             return
 
@@ -117,7 +118,7 @@ def mention_chance(ours: list[set[str]], theirs: list[set[str]], source: str) ->
     generator = random.Random(0)
     for _ in range(SHUFFLES):
         shuffled = generator.sample(ours, len(ours))
-        if sum(map(overlap, shuffled, theirs)) >= as_given:
+        if shuffled != ours and sum(map(overlap, shuffled, theirs)) >= as_given:
             cause = f"{source} matches its references no better than others"
             say(f"{cause}; check the order of its lines.")
             return

@@ -47,6 +47,8 @@ PATTERNS = {
         r"^(0\d|#\d|\d{4})\S*",  # 01, or #1, or 1017
         r"^[A-Za-z]+\d+(?= \D*$)",  # clip1
         r"^(?a:[\w-]+),(?=[^\s\d])",  # the first cell of a CSV row
+        r"(?a:(?<!\d)[,;][\w-]+|[,;][A-Za-z][\w-]*)$",  # the last
+        r"(?<!\S)\S*(_[A-Za-z\d-]+|[A-Za-z]-?\d+)$",  # a_1, or clip1, at the end
     ],
     "a further column": [
         r"\S*(\t|\|(?=.))\S*",  # anything after a tab or a bar
@@ -138,12 +140,13 @@ def mention_extras(texts: list[str], source: str) -> None:
 
 
 def line_numbers(lines: list[str]) -> list[str]:
-    """The first words that are their own lines' numbers, counted from 0 or from 1."""
+    """The first or last words that are their own lines' numbers, counted from 0 or from 1."""
     numbers = []
     for index, line in enumerate(lines):
-        first_word = line.split()[0]
-        if first_word in (str(index), str(index + 1)):
-            numbers.append(first_word)
+        words = line.split()
+        own = {words[0], words[-1]} & {str(index), str(index + 1)}
+        if own:
+            numbers.append(min(own))
     return numbers
 
 

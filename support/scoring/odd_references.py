@@ -5,7 +5,7 @@ import statistics
 from collections import Counter
 
 from support.console import say
-from support.scoring.mismatches import MIN_SENTENCES, words_of
+from support.scoring.mismatches import MIN_SENTENCES, SENTENCE_ENDS, words_of
 from support.scoring.not_words import MIN_TO_SHARE, mention_extras
 from support.scoring.pairing import Sentences
 
@@ -63,7 +63,7 @@ def mention_repeats(texts: list[str], source: str) -> None:
 
 def mention_stray_line(line: str, other_words: list[set[str]], place: str) -> None:
     """A header or a footer may have any words. But it is short, and its words are its own."""
-    if line.endswith((".", "!", "?")):
+    if line.endswith(SENTENCE_ENDS):
         return
     words = words_of(line)
     is_short = len(words) < statistics.median(len(each) for each in other_words) / 2

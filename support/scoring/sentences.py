@@ -48,6 +48,7 @@ GZIP_SIGNATURE = b"\x1f\x8b"
 # Such as "clip_id,prediction", "# Model output", or pandas' "0".
 WHOSE = r"(\w+_|(?i:model|system|ground|gold) )"
 LIKE_A_HEADER = re.compile(rf"#* *({WHOSE}?{LABEL}\W+)+|,?0\n")
+COLUMN_NAME = re.compile(r'(^|[,;])"?(?i:pred\w*|hyp\w*|ref|reference)"?([,;]\S|$)')
 SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 
 
@@ -81,6 +82,7 @@ def in_order_of(
 ) -> list[str]:
     """The hypothesis for each reference, among those that were found in the file of this flag."""
     texts = paired(found, references)
+    check_no_placeholder(texts, found.source, "leave it empty, if there is no translation")
 
     # A table of results often has the references too, and those would score 100.
     is_same_file = bool(args.ref) and Path(found.source).samefile(str(args.ref))
@@ -121,7 +123,8 @@ def read_sentences(flag: str, args: EvaluationOptions) -> Sentences:
         return read_column(path, lines, wanted, args, flag)
 
     first_line = lines[0][:99] if lines else ""
-    if LIKE_A_HEADER.fullmatch(first_line):
+    names_a_column = path.suffix.lower() in TABLE_SUFFIXES and COLUMN_NAME.search(first_line)
+    if names_a_column or LIKE_A_HEADER.fullmatch(first_line):
         cause = f"{path} starts with a header, {first_line.strip()!r}"
         raise UserError(f"{cause}; name the column of its sentences with --{flag}-column.")
     if first_line.startswith("# "):
@@ -202,10 +205,13 @@ def as_references(sentences: Sentences) -> Sentences:
         raise UserError(f"{sentences.source} has no sentence for {name}.")
 
     texts = [text for text in sentences.texts if text]
-    placeholders = tables.NO_VALUE.intersection(texts)
-    if placeholders:
-        cause = f"{sentences.source} has {min(placeholders)} in the place of a sentence"
-        raise UserError(f"{cause}; fill it in, or remove that clip from both sides.")
+    check_no_placeholder(texts, sentences.source, "fill it in, or remove that clip from both sides")
     if not texts:
         raise UserError(f"{sentences.source} holds no sentences.")
     return replace(sentences, texts=texts, blank_lines=blank_lines)
+
+
+def check_no_placeholder(texts: list[str], source: str, advice: str) -> None:
+    placeholders = tables.NO_VALUE.intersection(texts)
+    if placeholders:
+        raise UserError(f"{source} has {min(placeholders)} in the place of a sentence; {advice}.")
