@@ -356,3 +356,9 @@ def test_a_few_lines_in_another_order_are_named(tmp_path, capsys, count):
     for step in (1, -1):
         call(evaluate, *flags_for(tmp_path, MANY[:count][::step], MANY[:count]))
         assert ("check the order" in capsys.readouterr().err) == (step == -1)
+
+
+def test_a_mistyped_column_is_named(tmp_path):
+    flags = results_table(tmp_path, "id", "abcd")
+    message = refusal(evaluate, *flags, "--hyp-column", "our")
+    assert "has no column our; it has ours, true, id" in message

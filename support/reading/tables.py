@@ -160,7 +160,11 @@ def missing_columns(path: Path, lines: list[str], wanted: Wanted) -> UserError:
     candidates = [line for line in lines if any_separator.search(line)] or lines or [""]
     found = ", ".join(any_separator.split(candidates[0].strip()[:300])) or "none"
 
-    needed = " and ".join(wanted.required(wanted.choices[0]))
+    fewest = min(wanted.choices, key=lambda columns: len(wanted.required(columns)))
+    if fewest.keys() - wanted.optional == {"text"}:  # a flag such as --hyp-column has named it
+        return UserError(f"{path} has no column {fewest['text']}; it has {found}.")
+
+    needed = " and ".join(wanted.required(fewest))
     advice = "name them with --columns video=A,text=B"
     return UserError(f"{path} needs the columns {needed}, and has {found}; {advice}.")
 
