@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +29,8 @@ from benchmarks import synthetic
 from support.errors import UserError
 from support.reading import check
 from support.reading.clips import read_features
+from support.runs import settings
+from support.runs.checkpoint import Checkpoint
 from support.runs.extractor import visual_tensors
 from support.runs.network import load_network
 from tools import extract
@@ -108,7 +111,19 @@ def test_features_of_another_psi_vis_are_refused(inputs, extracted, trained_resn
     flags = on_features(inputs, extracted / "moved", out)
     assert "--image-size 48 cannot change" in refusal(pretrain, *flags, "--image-size", 48)
     call(pretrain, *flags, "--init-from", stage_2)
-    assert "New: psi_dm, psi_ma, psi_vis." in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "New: psi_dm, psi_ma, psi_vis." in said and "The features have" not in said
+
+
+def test_features_say_which_settings_of_init_from_they_change(extracted, trained_resnet, capsys):
+    stage_2 = trained_resnet / "finetune/best.safetensors"
+    checkpoint = Checkpoint.read(stage_2)
+    checkpoint.header.settings["image_size"] = 48
+    args = pretrain.Options(data=str(extracted / "moved"), init_from=str(stage_2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(settings, "Checkpoint", SimpleNamespace(read=lambda path: checkpoint))
+        args, _ = settings.settle_warm_start(args, set())
+    assert f"--image-size {args.image_size}, and the checkpoint had 48" in capsys.readouterr().err
 
 
 def test_stage_2_on_the_features_of_its_stage_1_on_two_ranks(inputs, trained, out):

@@ -69,7 +69,13 @@ def settle_warm_start[Args: RunOptions](args: Args, typed: set[str]) -> tuple[Ar
     if "descriptions_from" in typed and "descriptions" not in typed and not args.descriptions:
         cause = f"{checkpoint.path} was trained with --no-descriptions, which this run inherits"
         raise UserError(f"{cause}; add --descriptions, or leave out --descriptions-from.")
+
+    inherited = args
     args = inherit_extraction(args, typed)
+    for name in extractor.FLAGS:
+        old, new = getattr(inherited, name), getattr(args, name)
+        if new != old and name != "imagenet":  # which says only how a ψ_vis began
+            say(f"The features have {flag(name, new)}, and the checkpoint had {old}.")
     args.check()
     return args, Parent(checkpoint, args)
 
