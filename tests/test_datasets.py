@@ -25,6 +25,7 @@ from benchmarks import synthetic
 from support.errors import UserError
 from support.options import DataOptions
 from support.reading import check
+from support.reading.arguments import entries_in
 from support.reading.clips import read_frames
 from support.reading.corpus import Corpus
 from support.reading.opening import open_entries
@@ -391,7 +392,9 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
     call(check, "--data", tmp_path, *flags)
 
 
-@pytest.mark.parametrize("cell", ["00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4"])
+@pytest.mark.parametrize(
+    "cell", ["00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4", "1-2", "1s - 2s"]
+)
 def test_a_column_of_ranges_is_never_passed_over(tmp_path, cell):
     put(tmp_path / "test.csv", f"video,when,text\na.mp4,{cell},rain\n")
     assert "has a column when" in refusal(check, "--data", tmp_path)
@@ -406,6 +409,33 @@ def test_a_column_of_times_is_never_passed_over(tmp_path, capsys, column):
     assert f"has a column {column.lower()}; give --columns" in refusal(check, "--data", tmp_path)
     [row] = listing(capsys, "--data", tmp_path, "--columns", f"start={column},end=to")
     assert row[2] == "25"
+
+
+@pytest.mark.parametrize("start, length", [("timestamp", "duration"), ("t0", "dur"), ("ss", "t")])
+def test_a_start_and_a_length_are_never_passed_over(tmp_path, start, length):
+    put(tmp_path / "test.csv", f"video,{start},{length},text\na.mp4,3,2,rain\n")
+    assert f"has a column {start}" in refusal(check, "--data", tmp_path)
+
+
+def test_a_length_is_not_taken_for_an_end(tmp_path):
+    put(tmp_path / "test.csv", "video,start,duration,text\na.mp4,1,2,rain\n")
+    assert "holds lengths" in refusal(check, "--data", tmp_path, "--columns", "end=duration")
+
+
+def test_a_table_to_translate_lists_a_whole_video_once(tmp_path):
+    put(tmp_path / "a.csv", "video,at\na.mp4,0\na.mp4,3\n")
+    with pytest.raises(UserError, match="both list the whole of a.mp4"):
+        entries_in(str(tmp_path / "a.csv"), None, DataOptions())
+
+
+def test_times_say_whether_they_mean_a_video_or_its_frames(tmp_path, capsys):
+    clip(tmp_path / "a.mp4", 50), clip(tmp_path / "a", 20)
+    flags = ["--data", tmp_path, "--fps", 10]
+    put(tmp_path / "test.csv", "video,start,end,text\na,1,2,rain\n")
+    assert "could be a/ or a.mp4" in refusal(check, *flags)
+    capsys.readouterr()
+    put(tmp_path / "test.csv", "video,start,end,text\na/,1,2,rain\na.mp4,1,2,rain\n")
+    assert [row[2] for row in listing(capsys, *flags)] == ["10", "25"]
 
 
 def test_times_are_noticed_beside_a_row_that_has_none(tmp_path):

@@ -165,7 +165,7 @@ def test_a_table_is_scored_one_split_at_a_time(tmp_path, capsys):
     assert scored(capsys, *flags, "--split", "test")["sentences"] == 2
 
 
-@pytest.mark.parametrize("missing", ["#N/A", "nan", "NA", "None"])
+@pytest.mark.parametrize("missing", ["#N/A", "nan", "NA", "None", "null"])
 def test_a_missing_reference_is_no_sentence(tmp_path, missing):
     flags = flags_for(tmp_path, TRUE, [TRUE[0], missing, TRUE[2]])
     assert f"has {missing} in the place of a sentence" in refusal(evaluate, *flags)
@@ -222,6 +222,7 @@ def test_a_mark_on_every_sentence_of_a_table_is_refused(tmp_path, wrapped):
         (MANY * 3, "is there 3 times"),
         ([*MANY, "40"], "no sentences, as '40'"),
         ([*MANY[:9], "==> b.txt <==", *MANY[9:]], "no sentences, as '==>"),
+        (MANY + MANY[:2], "the first 2 of its"),
         (MANY[:5] + MANY, "From sentence 6"),
     ],
 )
@@ -362,3 +363,8 @@ def test_a_mistyped_column_is_named(tmp_path):
     flags = results_table(tmp_path, "id", "abcd")
     message = refusal(evaluate, *flags, "--hyp-column", "our")
     assert "has no column our; it has ours, true, id" in message
+
+
+def test_a_name_before_spaces_is_refused(tmp_path):
+    lines = [f"dev/00{n} {text}" for n, text in enumerate(TRUE)]
+    assert "hold an id" in refusal(evaluate, *flags_for(tmp_path, lines, TRUE))

@@ -13,7 +13,8 @@ from support.console import say
 from support.errors import UserError, first_line
 from support.files import MAX_TEXT_BYTES
 from support.options import DataOptions
-from support.reading.tables import Columns, Wanted, column_name, read_table, seconds_in
+from support.reading.tables import Columns, Wanted, column_name, read_table
+from support.reading.times import seconds_in
 from support.reading.video import Span
 
 OPTIONAL_ROLES = frozenset({"name", "start", "end", "split", "whole"})
@@ -90,15 +91,19 @@ class Row:
 
 def check_one_sentence_each(rows: list[Row]) -> None:
     """Two sentences for one whole video are the sign of times that have not been read."""
+    has_sentences = any(row.text for row in rows)  # a table to translate needs none
+    advice = "remove one, or name the columns of their times with --columns start=A,end=B"
     first_of: dict[str, Row] = {}
     for row in rows:
-        if not row.video or not row.text or row.span is not None:
+        if not row.video or row.span is not None or (has_sentences and not row.text):
             continue
         first = first_of.setdefault(str(PurePosixPath(row.video.replace("\\", "/"))), row)
         if first.text.split() != row.text.split():
             cause = f"{first.where} and {row.where} give the whole of {row.video} two sentences"
-            advice = "name the columns of their times with --columns start=A,end=B"
-            raise UserError(f"{cause}; remove one, or {advice}.")
+            raise UserError(f"{cause}; {advice}.")
+        if first is not row and not has_sentences:
+            cause = f"{first.where} and {row.where} both list the whole of {row.video}"
+            raise UserError(f"{cause}; {advice}.")
 
 
 def parse_columns(text: str) -> Columns:

@@ -110,7 +110,8 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
     if not entry.name:
         raise UserError("the clip's name is empty.")
     if entry.other_path:
-        raise UserError(f"{entry.name} could be {path.name} or {entry.other_path.name}; name one.")
+        one = f"{path.name}/" if path.is_dir() else path.name
+        raise UserError(f"{entry.name} could be {one} or {entry.other_path.name}; name one.")
 
     fps = entry.fps
     is_steady = True

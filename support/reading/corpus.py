@@ -171,8 +171,11 @@ class Corpus:
             else:
                 span = None
 
-        # A row with times means the recording, and not a preview GIF of the same name.
+        # A row with times means the recording, and not a preview GIF of the same name. And frames
+        # that were extracted beside it may have another rate, so the row must say which it means.
         if row.span:
+            if paths[0].is_dir() and not row.video.endswith(("/", "\\")):
+                paths = paths + self.finder.videos_named_like(paths[0])
             paths = [path for path in paths if path.suffix != ".gif"] or paths
 
         return Entry(

@@ -92,6 +92,10 @@ class Finder:
         names = self.spellings(path.parent).get(spelling, [])
         return arrays.without_side_files([path.parent / name for name in names])
 
+    def videos_named_like(self, folder: Path) -> list[Path]:
+        names = self.spellings(folder.parent).get(unicodedata.normalize("NFC", folder.name), [])
+        return [folder.parent / name for name in names if name.lower().endswith(VIDEO_SUFFIXES)]
+
     def search(self, root: Path, name: str, split: str | None) -> list[Path]:
         """The clips of this name at any depth under `root`, outside the other splits' folders."""
         if root not in self.trees:

@@ -16,7 +16,7 @@ DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 # A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
 TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d\D\d\d?|\d{8}\D?\d{6}\D\d+)\.\w+$")
 # The last value before a counter, a month, an hour, a day, a minute or a clock starts again.
-HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|235959[0-9]*")
+HIGHEST = re.compile(r"9+|12|23|28|29|30|31|59|255|65535|235959[0-9]*")
 UNIX_TIME = re.compile(r"(?<![0-9])1[0-9]{9}")  # the seconds since 1970, perhaps before a fraction
 MAX_COUNT_BY_CHANCE = 3  # so few numbers may be consecutive without being a count
 TIMESTAMP_DIGITS = 10  # the seconds since 1970 have so many

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from support.errors import UserError
 from support.files import read_text
+from support.reading.times import LENGTH, OTHER_UNIT, Column, holds_times
 
 # What spreadsheets, pandas, R and databases write in a cell that has no value.
 NO_VALUE = {
@@ -24,19 +25,14 @@ NO_VALUE = {
     "NaN",
     "NULL",
     "None",
+    "n/a",
+    "null",
+    "undefined",
+    "\\N",
 }
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 MAX_HEADER_LENGTH = 100_000
-# In a column's name:
-TIME_WORD = re.compile("start|begin|onset|offset|seek|time_?code|(?<![a-z])(end|stop|from)")
-LENGTH_WORD = re.compile("dur|len")
-OTHER_UNIT = re.compile("frame|milli|(?<![a-z])ms")  # for times that are not seconds
-COUNTER = re.compile(r"(\w*_)?(id|index|idx|number|no|n|#)?")  # the name of a column of row numbers
-NUMBER = re.compile(r"[0-9:]*[.,]?[0-9]+")
-RANGE = re.compile(r"[0-9]+[:.,][0-9:.,]+ *(-+>?|–) *[0-9][0-9:.,]*")  # 00:10-00:12, or 2.5-4
-PAIR = re.compile(r"[\[(] *[0-9]+\.[0-9]+ *, *[0-9.]+ *[\])]|\[[0-9]+, *[0-9]+\]")  # [2.5, 4.0]
-CLOCK = re.compile(r"[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")  # 0:12.5
 # What people have in the place of a table, and how each shows in a file's first lines.
 OTHER_FORMATS = {
     "subtitles (SRT or WebVTT)": re.compile(r"^[\d:.,]+ *--> *\d", re.MULTILINE),
@@ -177,6 +173,9 @@ def check_header(path: Path, header: TableHeader) -> None:
         if OTHER_UNIT.search(header.columns[role]):
             cause = f"times must be seconds, and the column {header.columns[role]} of {path} is not"
             raise UserError(f"{cause}; convert it, and rename it.")
+        if LENGTH.search(header.columns[role]):
+            cause = f"the column {header.columns[role]} of {path} holds lengths, and not times"
+            raise UserError(f"{cause}; add each to its start, in a column called end.")
 
 
 def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader) -> None:
@@ -190,14 +189,11 @@ def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader)
     without_times = {role: name for role, name in header.columns.items() if role not in times}
     unread = unread_columns(path, lines, replace(header, columns=without_times))
     for i, cells in unread.items():
-        name = header.names[i]
-        is_named_so = TIME_WORD.search(name) and any(re.match(r"\.?\d", cell) for cell in cells)
-        has_ranges = any(RANGE.fullmatch(cell) or PAIR.fullmatch(cell) for cell in cells)
-        has_clocks = not LENGTH_WORD.search(name) and any(map(CLOCK.fullmatch, cells))
-        is_pair = not COUNTER.fullmatch(name) and are_starts_and_ends(cells, unread.get(i + 1, []))
-        if is_named_so or has_ranges or has_clocks or is_pair:
+        column = Column(header.names[i], cells)
+        beside = Column(header.names[i + 1], unread[i + 1]) if i + 1 in unread else None
+        if holds_times(column, beside):
             advice = "give --columns start=A,end=B, or start=,end= for no times"
-            raise UserError(f"{path} has a column {name}; {advice}.")
+            raise UserError(f"{path} has a column {column.name}; {advice}.")
 
 
 def unread_columns(path: Path, lines: list[str], header: TableHeader) -> dict[int, list[str]]:
@@ -209,24 +205,6 @@ def unread_columns(path: Path, lines: list[str], header: TableHeader) -> dict[in
             rows.append(cells + [""] * left_out)
     read = header.positions.values()
     return {i: [cells[i] for cells in rows] for i in range(header.width) if i not in read}
-
-
-def are_starts_and_ends(left: list[str], right: list[str]) -> bool:
-    """The sign of times under any names: in each row, a number and beside it a larger one."""
-    pairs = [(a, b) for a, b in zip(left, right, strict=False) if a or b]
-    if not pairs or not all(NUMBER.fullmatch(a) and NUMBER.fullmatch(b) for a, b in pairs):
-        return False
-    if len(pairs) > 1 and len({b for _, b in pairs}) == 1:  # such as the height, or the frame rate
-        return False
-    return all(seconds_in(a) < seconds_in(b) for a, b in pairs)
-
-
-def seconds_in(time: str) -> float:
-    """Of seconds or of hh:mm:ss.fff, with a point or a comma."""
-    seconds = 0.0
-    for part in time.replace(",", ".").split(":"):
-        seconds = 60 * seconds + float(part or 0)
-    return seconds
 
 
 def split_rows(

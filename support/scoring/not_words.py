@@ -42,7 +42,7 @@ PATTERNS = {
     ],
     "an id": [
         rf"\S*{SUFFIX}",  # a.mp4
-        r"^\S*(_|\d[.):,;、](?!\d)|\w-\w*\d|-->)\S*",  # a_1, or 1., or utt-1
+        r"^\S*(_|\w/\w|\d[.):,;、](?!\d)|\w-\w*\d|-->)\S*",  # a_1, dev/a, 1. or utt-1
         r"\(\S*\d\S*\)$",  # (a1), at the end
         r"^(0\d|#\d|\d{4})\S*",  # 01, or #1, or 1017
         r"^[A-Za-z]+\d+(?= \D*$)",  # clip1

@@ -9,6 +9,8 @@ from support.scoring.mismatches import MIN_SENTENCES, SENTENCE_ENDS, words_of
 from support.scoring.not_words import MIN_TO_SHARE, mention_extras
 from support.scoring.pairing import Sentences
 
+MAX_RANKS = 64
+
 
 def mention_odd_references(references: Sentences) -> None:
     texts = references.texts
@@ -49,6 +51,12 @@ def mention_repeats(texts: list[str], source: str) -> None:
     if repeats > 1:
         say(f"Every sentence of {source} is there {repeats} times, or a multiple; {advice}.")
         return
+
+    # A sampler for several GPUs fills its last batch with the first clips.
+    for count in range(1, min(MAX_RANKS, len(texts) // 2)):
+        if texts[-count:] == texts[:count]:
+            say(f"{source} ends with the first {count} of its sentences again; {advice}.")
+            return
 
     # Such as the start of a file, which a restarted script has written again.
     first_place: dict[tuple[str, ...], int] = {}

@@ -1,0 +1,61 @@
+"""Times in a table, and the signs that a column holds some."""
+
+import re
+from typing import NamedTuple
+
+# In a column's name:
+TIME_WORD = re.compile("start|begin|onset|offset|seek|time_?code|(?<![a-z])(end|stop|from)")
+LENGTH = re.compile("duration|length|(?<![a-z])(dur|len)(?![a-z])")
+OTHER_UNIT = re.compile("frame|milli|(?<![a-z])ms")  # for times that are not seconds
+COUNTER = re.compile(r"(\w*_)?(id|index|idx|number|no|n|#)?")  # that of row numbers
+PROPERTY = re.compile("frames|fps|rate|width|height|size|signer|speaker|label")  # of a whole video
+
+# In a cell:
+NUMBER = re.compile(r"[0-9:]{0,20}[.,]?[0-9]{1,20}")
+CLOCK = re.compile(r"[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")  # 0:12.5
+TIME = rf"({NUMBER.pattern}) *s?"
+RANGE = re.compile(rf"{TIME} *(?:-+>?|–) *{TIME}")  # 00:10-00:12, or 2s-4s
+PAIR = re.compile(rf"[\[(] *{TIME}, *{TIME}[\])]")  # [2.5, 4]
+
+
+class Column(NamedTuple):
+    name: str
+    cells: list[str]
+
+
+def holds_times(column: Column, beside: Column | None) -> bool:
+    """`beside` is the next column, unless that has a role."""
+    filled = [cell for cell in column.cells if cell]
+    if TIME_WORD.search(column.name) and any(re.match(r"\.?\d", cell) for cell in filled):
+        return True
+    if not LENGTH.search(column.name) and any(CLOCK.fullmatch(cell) for cell in filled):
+        return True
+
+    matches = [RANGE.fullmatch(cell) or PAIR.fullmatch(cell) for cell in filled]
+    ranges = [(match[1], match[2]) for match in matches if match]
+    if len(ranges) > len(filled) / 2 and are_starts_and_ends(ranges):
+        return True
+
+    # Under any other name, it shows by numbers in the next column too: the ends, or the lengths.
+    if beside is None or COUNTER.fullmatch(column.name):
+        return False
+    pairs = [(a, b) for a, b in zip(column.cells, beside.cells, strict=True) if a or b]
+    if not pairs or not all(NUMBER.fullmatch(a) and NUMBER.fullmatch(b) for a, b in pairs):
+        return False
+    if LENGTH.search(beside.name) or beside.name == "t":  # as FFmpeg calls it
+        return not PROPERTY.search(column.name) and not LENGTH.search(column.name)
+    return are_starts_and_ends(pairs)
+
+
+def are_starts_and_ends(pairs: list[tuple[str, str]]) -> bool:
+    if len(pairs) > 1 and len({end for _, end in pairs}) == 1:  # such as a height or a frame rate
+        return False
+    return all(seconds_in(start) < seconds_in(end) for start, end in pairs)
+
+
+def seconds_in(time: str) -> float:
+    """Of seconds or of hh:mm:ss.fff, with a point or a comma."""
+    seconds = 0.0
+    for part in time.replace(",", ".").split(":"):
+        seconds = 60 * seconds + float(part or 0)
+    return seconds
