@@ -393,7 +393,7 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
 
 
 @pytest.mark.parametrize(
-    "cell", ["00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4", "1-2", "1s - 2s"]
+    "cell", ["00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4", "1-2", "1s to 2s", "0m3s"]
 )
 def test_a_column_of_ranges_is_never_passed_over(tmp_path, cell):
     put(tmp_path / "test.csv", f"video,when,text\na.mp4,{cell},rain\n")
@@ -411,7 +411,9 @@ def test_a_column_of_times_is_never_passed_over(tmp_path, capsys, column):
     assert row[2] == "25"
 
 
-@pytest.mark.parametrize("start, length", [("timestamp", "duration"), ("t0", "dur"), ("ss", "t")])
+@pytest.mark.parametrize(
+    "start, length", [("timestamp", "duration"), ("t0", "dur"), ("ss", "t"), ("anfang", "dauer")]
+)
 def test_a_start_and_a_length_are_never_passed_over(tmp_path, start, length):
     put(tmp_path / "test.csv", f"video,{start},{length},text\na.mp4,3,2,rain\n")
     assert f"has a column {start}" in refusal(check, "--data", tmp_path)

@@ -286,6 +286,9 @@ def test_a_tokenizers_spaces_are_named(tmp_path, capsys, whole, apart):
         ("{}_x000D_", "codes"),
         ("{}^M", "codes"),
         ("{}. .", "codes"),
+        ("{}..", "codes"),
+        ("it''s {}", "codes"),
+        ("{} it&#x27;s so", "codes"),
         ('say \\"{}', "codes"),
     ],
 )
@@ -357,6 +360,14 @@ def test_a_few_lines_in_another_order_are_named(tmp_path, capsys, count):
     for step in (1, -1):
         call(evaluate, *flags_for(tmp_path, MANY[:count][::step], MANY[:count]))
         assert ("check the order" in capsys.readouterr().err) == (step == -1)
+
+
+def test_scores_beside_the_sentences_are_no_times(tmp_path, capsys):
+    rows = [(f"{n}.mp4", text, 9 - n, 0.5 + n) for n, text in enumerate(TRUE)]
+    write_rows(tmp_path / "a.csv", ("video", "text", "bleu", "other"), *rows)
+    flags = [*flags_for(tmp_path, TRUE, TRUE), "--ref-column", "text"]
+    flags[flags.index("--ref") + 1] = tmp_path / "a.csv"
+    assert scored(capsys, *flags)["sentences"] == len(TRUE)
 
 
 def test_a_mistyped_column_is_named(tmp_path):

@@ -8,13 +8,17 @@ TIME_WORD = re.compile("start|begin|onset|offset|seek|time_?code|(?<![a-z])(end|
 LENGTH = re.compile("duration|length|(?<![a-z])(dur|len)(?![a-z])")
 OTHER_UNIT = re.compile("frame|milli|(?<![a-z])ms")  # for times that are not seconds
 COUNTER = re.compile(r"(\w*_)?(id|index|idx|number|no|n|#)?")  # that of row numbers
-PROPERTY = re.compile("frames|fps|rate|width|height|size|signer|speaker|label")  # of a whole video
+NO_TIME = re.compile(  # what tables of clips, and of results, often have
+    "frames|fps|rate|width|height|size|signer|speaker|label|class|take|year|count|words"
+    "|(?<![a-z])age|score|bleu|rouge|chrf|loss|prob|epoch|seed"
+)
 
 # In a cell:
 NUMBER = re.compile(r"[0-9:]{0,20}[.,]?[0-9]{1,20}")
 CLOCK = re.compile(r"[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")  # 0:12.5
+WITH_UNIT = re.compile(r"([0-9]{1,2}h)?([0-9]{1,3}m)?[0-9.,]{1,20} ?(s|secs?)")  # 1m12.5s
 TIME = rf"({NUMBER.pattern}) *s?"
-RANGE = re.compile(rf"{TIME} *(?:-+>?|–) *{TIME}")  # 00:10-00:12, or 2s-4s
+RANGE = re.compile(rf"{TIME} *(?:-+>?|–|to) *{TIME}")  # 00:10-00:12, or 2s-4s
 PAIR = re.compile(rf"[\[(] *{TIME}, *{TIME}[\])]")  # [2.5, 4]
 
 
@@ -28,7 +32,8 @@ def holds_times(column: Column, beside: Column | None) -> bool:
     filled = [cell for cell in column.cells if cell]
     if TIME_WORD.search(column.name) and any(re.match(r"\.?\d", cell) for cell in filled):
         return True
-    if not LENGTH.search(column.name) and any(CLOCK.fullmatch(cell) for cell in filled):
+    is_length = LENGTH.search(column.name)
+    if not is_length and any(CLOCK.fullmatch(cell) or WITH_UNIT.fullmatch(cell) for cell in filled):
         return True
 
     matches = [RANGE.fullmatch(cell) or PAIR.fullmatch(cell) for cell in filled]
@@ -42,9 +47,13 @@ def holds_times(column: Column, beside: Column | None) -> bool:
     pairs = [(a, b) for a, b in zip(column.cells, beside.cells, strict=True) if a or b]
     if not pairs or not all(NUMBER.fullmatch(a) and NUMBER.fullmatch(b) for a, b in pairs):
         return False
-    if LENGTH.search(beside.name) or beside.name == "t":  # as FFmpeg calls it
-        return not PROPERTY.search(column.name) and not LENGTH.search(column.name)
-    return are_starts_and_ends(pairs)
+    may_be_lengths = not is_length and not is_known(column.name) and not is_known(beside.name)
+    return may_be_lengths or are_starts_and_ends(pairs)
+
+
+def is_known(name: str) -> bool:
+    """Whether a column's name says that its numbers are no times."""
+    return bool(COUNTER.fullmatch(name) or NO_TIME.search(name))
 
 
 def are_starts_and_ends(pairs: list[tuple[str, str]]) -> bool:

@@ -66,7 +66,9 @@ CODES = [
     r"""\\(n|'|"|u[0-9a-f]{4}|x[0-9a-f]{2})""",  # Python's \n, \' and \u4eca
     r"_x000[AD]_|\^M$",  # a carriage return, as Excel and a terminal show it
     r"(?<!\. )[.。] \.$",  # a " ." after the sentence's own period
-    r"&(apos|#[0-9]+);",  # the &apos; of Moses
+    r"(?<!\.)[.?!]\.$",  # the same without the space
+    r"\w''\w",  # the didn''t of SQL
+    r"&(apos|#x?[0-9a-f]+);",  # the &apos; of Moses
     r"<pad>|</?s>|@@ | ##\w|▁|Ġ[a-z]+Ġ|\b[a-z]{2}_[A-Z]{2}\b",  # a tokenizer's marks
     r"\b[a-z]{3}_[A-Z][a-z]{3}\b|__[a-z]{2,3}__",  # NLLB's deu_Latn, and M2M-100's __de__
     r"%[C-E][0-9A-F]%[89AB][0-9A-F]",  # the %C3%A4 of a web address

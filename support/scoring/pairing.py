@@ -210,8 +210,8 @@ def without_blank_lines(hypotheses: Sentences, references: Sentences) -> list[st
     for i, text in enumerate(hypotheses.texts):
         if i in references.blank_lines:
             if text:
-                cause = f"line {i + 1} of {references.source} is empty of a reference"
-                raise UserError(f"{cause}, and {hypotheses.source} has {text[:60]!r} there.")
+                cause = f"line {i + 1} of {references.source} is empty"
+                raise UserError(f"{cause}, and its translation, {text[:60]!r}, is not.")
         elif text or i < reference_lines:
             texts.append(text)
     return texts

@@ -48,7 +48,7 @@ GZIP_SIGNATURE = b"\x1f\x8b"
 # Such as "clip_id,prediction", "# Model output", or pandas' "0".
 WHOSE = r"(\w+_|(?i:model|system|ground|gold) )"
 LIKE_A_HEADER = re.compile(rf"#* *({WHOSE}?{LABEL}\W+)+|,?0\n")
-COLUMN_NAME = re.compile(r'(^|[,;])"?(?i:pred\w*|hyp\w*|ref|reference)"?([,;]\S|$)')
+COLUMN_NAME = re.compile(r'(^|[,;])"?(?i:pred\w*|hyp\w*|ref|reference|text|sentence)"?([,;]\S|$)')
 SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 
 
