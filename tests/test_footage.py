@@ -23,7 +23,7 @@ from benchmarks import synthetic
 from model import Config
 from support.errors import UserError
 from support.options import DataOptions, TranslationOptions
-from support.reading import check, video
+from support.reading import check, images, video
 from support.reading.arguments import entries_in, entries_of_all, entry_for
 from support.reading.clips import Clip, read_frames
 from support.reading.notices import Notices
@@ -709,3 +709,32 @@ def test_a_png_with_hdr_colours_is_refused(tmp_path, transfer, is_hdr):
             numbers(*open_clips([tmp_path]))
     else:
         assert numbers(*open_clips([tmp_path])) == [3]
+
+
+def jpeg_of(height, width, mode="RGB", **options):
+    pixels = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+    file = io.BytesIO()
+    Image.fromarray(pixels).convert(mode).save(file, "JPEG", **options)
+    return file.getvalue()
+
+
+@given(
+    size=st.tuples(st.integers(1, 70), st.integers(1, 70)),
+    mode=st.sampled_from(["RGB", "RGB", "L", "CMYK"]),
+    subsampling=st.integers(0, 2),
+    progressive=st.booleans(),
+    padding=st.sampled_from([b"", b"\0\1" * 8]),
+)
+def test_a_jpeg_has_pillows_pixels(size, mode, subsampling, progressive, padding):
+    """Stored descriptions are found by their frames' pixels."""
+    content = jpeg_of(*size, mode, subsampling=subsampling, progressive=progressive)
+    content = content[:-2] + padding + content[-2:]
+    expected = np.array(Image.open(io.BytesIO(content)).convert("RGB"))
+    assert np.array_equal(images.decode_any(content), expected)
+
+
+def test_a_jpeg_that_has_lost_a_part_is_refused(tmp_path):
+    content = jpeg_of(128, 128)
+    (tmp_path / "1.jpg").write_bytes(content[: len(content) // 3] + content[-2:])
+    with pytest.raises(UserError, match="truncated or damaged"):
+        images.read_image(str(tmp_path / "1.jpg"))

@@ -5,10 +5,12 @@ import os
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 
+import av
 import kornia_rs
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from support.errors import UserError, first_line
 
@@ -48,7 +50,7 @@ def read_image(path: str) -> np.ndarray:
         size = plain_png_size(content)
         if size is not None:  # as in PHOENIX14T. kornia decodes these twice as fast as Pillow.
             return kornia_rs.io.decode_image_png_u8(content, size, "rgb")
-        return decode_with_pillow(content)
+        return decode_any(content)
     except Image.UnidentifiedImageError:
         raise UserError(f"{path} cannot be read as a picture.") from None
     except Exception as error:  # kornia raises nothing more specific
@@ -66,12 +68,17 @@ def plain_png_size(content: bytes) -> tuple[int, int] | None:
     return height, width
 
 
-def decode_with_pillow(content: bytes) -> np.ndarray:
+def decode_any(content: bytes) -> np.ndarray:
     with Image.open(io.BytesIO(content), formats=IMAGE_FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError("it is over 8192 x 8192 pixels")
         if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's JPEG is one
             raise ValueError("it holds several; give each frame a file, or convert it to mp4")
+        if image.format in ("JPEG", "MPO") and image.mode != "CMYK":  # which only Pillow reads
+            pixels = checked_jpeg(content)
+            is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            if pixels is not None and is_upright and image.mode == "RGB":
+                return pixels
         ImageOps.exif_transpose(image, in_place=True)
 
         if image.mode == "RGB":
@@ -82,3 +89,20 @@ def decode_with_pillow(content: bytes) -> np.ndarray:
             grey = (np.array(image) >> 8).astype(np.uint8)
             return np.stack([grey, grey, grey], axis=2)
         return np.array(image.convert("RGB"))
+
+
+def checked_jpeg(content: bytes) -> np.ndarray | None:
+    """Pillow hides damage in a JPEG. kornia gives the same pixels, and fails at any flaw.
+
+    Returns None if the flaw is harmless, as the padding that many webcams write is.
+    """
+    with suppress(Exception):  # kornia raises nothing more specific
+        return kornia_rs.io.decode_image_jpegturbo(content, "rgb")
+
+    decoder = av.CodecContext.create("mjpeg", "r")  # FFmpeg fails only if a part is lost
+    decoder.options = {"err_detect": "explode"}
+    try:
+        decoder.decode(av.Packet(content))
+    except av.FFmpegError:
+        raise ValueError("it is truncated or damaged") from None
+    return None
