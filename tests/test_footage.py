@@ -738,3 +738,13 @@ def test_a_jpeg_that_has_lost_a_part_is_refused(tmp_path):
     (tmp_path / "1.jpg").write_bytes(content[: len(content) // 3] + content[-2:])
     with pytest.raises(UserError, match="truncated or damaged"):
         images.read_image(str(tmp_path / "1.jpg"))
+
+
+def test_an_mp4_whose_last_frames_are_empty_is_refused(tmp_path):
+    path = record(tmp_path / "a.mp4", range(14), bf="0")
+    content = bytearray(path.read_bytes())
+    sizes = content.rindex(b"stsz") + 16  # four bytes for each frame
+    content[sizes + 4 * 7 : sizes + 4 * 14] = bytes(4 * 7)
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="truncated or damaged"):
+        open_clips([path])

@@ -379,3 +379,12 @@ def test_a_mistyped_column_is_named(tmp_path):
 def test_a_name_before_spaces_is_refused(tmp_path):
     lines = [f"dev/00{n} {text}" for n, text in enumerate(TRUE)]
     assert "hold an id" in refusal(evaluate, *flags_for(tmp_path, lines, TRUE))
+
+
+@pytest.mark.parametrize("batch", [2, 4])
+def test_lines_that_two_ranks_have_gathered_are_named(tmp_path, capsys, batch):
+    texts = [" ".join(f"{word}{chr(97 + n)}" for word in WORDS[:5]) for n in range(24)]
+    starts = range(0, 24, 2 * batch)
+    gathered = [texts[i + rank + 2 * k] for i in starts for rank in (0, 1) for k in range(batch)]
+    call(evaluate, *flags_for(tmp_path, gathered, texts))
+    assert "far better than their own" in capsys.readouterr().err

@@ -77,7 +77,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
                 break
 
         seems_empty = not packets and span is None
-        is_short = span is None and stops_before_its_length(video, reached, len(packets) == indexed)
+        is_short = span is None and stops_before_its_length(video, reached, len(packets) >= indexed)
         is_partly_unread = span is None and has_unread_part(video, path, position)
         if is_short or is_partly_unread or is_truncated(video, path, str(warnings), seems_empty):
             advice = "copy it again, or if it was joined from parts, join them with FFmpeg"
@@ -91,6 +91,8 @@ def stops_before_its_length(video: Video, reached: float, has_all_listed: bool) 
     if kind == "avi":  # a frame's time is its place, so one that is lost moves the later ones up
         declared = video.stream.frames * float(video.stream.time_base or 0)
         return reached < declared - 0.1 and not has_all_listed  # its last frame may be held long
+    if kind.startswith("mov"):  # to join a part of another codec, FFmpeg writes empty frames
+        return not has_all_listed
     if kind not in ("asf", "flv", "mxf"):
         return False
     if video.container.duration is None:  # FFmpeg drops that of a wmv file that is too small for it

@@ -3,13 +3,15 @@
 import random
 from collections import Counter
 
+import numpy as np
+
 from support.console import say
 from support.errors import UserError
 from support.scoring.spelling import mention_spacing, mention_spelling
 from support.scoring.text import UNSPACED, normalise
 
 MIN_SENTENCES = 20  # fewer show nothing by their shares
-SAMPLE = 200  # the last sentences, for mention_chance. A line lost anywhere shifts those.
+SAMPLE = 200  # the last sentences, for the slower checks. A line lost anywhere shifts those.
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
 SENTENCE_ENDS = (".", "!", "?")  # which a title or a header lacks
 MAX_RARE = 2  # lines, that a rare word is in
@@ -17,6 +19,7 @@ MAX_PAIRS = 50_000  # of lines to compare, beyond those that are within two of e
 # For the share of words that two sentences have in common:
 MIN_GAIN = 0.1  # on each line, by a shift
 MIN_TOTAL_GAIN = 1.5  # beyond that, over a stretch of lines
+MIN_GAIN_ELSEWHERE = 0.3  # on a line, by any other reference
 
 
 def check_periods_agree(one: list[str], other: list[str], source: str) -> None:
@@ -54,6 +57,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_foreign_piece(our_shares, their_shares, source, "the references")
     mention_foreign_piece(their_shares, our_shares, "the references", source)
     mention_copied_line(hypotheses, references, theirs, source)
+    mention_misplaced(ours[-SAMPLE:], theirs[-SAMPLE:], source)
 
 
 def mention_shift(ours: list[set[str]], theirs: list[set[str]], source: str) -> None:
@@ -72,6 +76,20 @@ def mention_shift(ours: list[set[str]], theirs: list[set[str]], source: str) -> 
                 cause = f"From about sentence {first + 1}, {source} matches other references"
                 say(f"{cause} better than its own; check the order of its lines.")
                 return
+
+
+def mention_misplaced(ours: list[set[str]], theirs: list[set[str]], source: str) -> None:
+    """Several GPUs may gather their lines in turn, so that only some keep their places."""
+    overlaps = np.array([[overlap(one, other) for other in theirs] for one in ours])
+    misplaced = 0
+    for i, j in enumerate(overlaps.argmax(axis=1)):
+        # Translation i and reference j suit each other best, and far better than their partners.
+        is_mutual = overlaps[:, j].argmax() == i
+        if is_mutual and overlaps[i, j] > max(overlaps[i, i], overlaps[j, j]) + MIN_GAIN_ELSEWHERE:
+            misplaced += 1
+    if misplaced > len(ours) / 10:
+        cause = f"Many sentences of {source} match another reference far better than their own"
+        say(f"{cause}; check the order of its lines.")
 
 
 def words_of(text: str) -> set[str]:
