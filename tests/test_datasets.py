@@ -440,6 +440,12 @@ def test_times_say_whether_they_mean_a_video_or_its_frames(tmp_path, capsys):
     assert [row[2] for row in listing(capsys, *flags)] == ["10", "25"]
 
 
+@pytest.mark.parametrize("other", ["whole", "0.5-3.0"])
+def test_one_exact_range_is_enough(tmp_path, other):
+    put(tmp_path / "test.csv", f"video,when,text\na.mp4,1.5-3.0,rain\nb.mp4,{other},snow\n")
+    assert "has a column when" in refusal(check, "--data", tmp_path)
+
+
 def test_times_are_noticed_beside_a_row_that_has_none(tmp_path):
     put(tmp_path / "test.csv", "video,von,bis,text\na.mp4,1,2,rain\nb.mp4,,,snow\n")
     assert "has a column von" in refusal(check, "--data", tmp_path)

@@ -19,6 +19,7 @@ CLOCK = re.compile(r"[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")  # 0:12.5
 WITH_UNIT = re.compile(r"([0-9]{1,2}h)?([0-9]{1,3}m)?[0-9.,]{1,20} ?(s|secs?)")  # 1m12.5s
 TIME = rf"({NUMBER.pattern}) *s?"
 RANGE = re.compile(rf"{TIME} *(?:-+>?|–|to) *{TIME}")  # 00:10-00:12, or 2s-4s
+EXACT_RANGE = re.compile(r"[0-9]+[:.,][0-9:.,]+ *(-+>?|–) *[0-9][0-9:.,]*")  # 2.5-4
 PAIR = re.compile(rf"[\[(] *{TIME}, *{TIME}[\])]")  # [2.5, 4]
 
 
@@ -36,6 +37,10 @@ def holds_times(column: Column, beside: Column | None) -> bool:
     if not is_length and any(CLOCK.fullmatch(cell) or WITH_UNIT.fullmatch(cell) for cell in filled):
         return True
 
+    if any(EXACT_RANGE.fullmatch(cell) for cell in filled):
+        return True
+
+    # A cell such as 1-2 may be an id. It counts only if most cells are such, and each rises.
     matches = [RANGE.fullmatch(cell) or PAIR.fullmatch(cell) for cell in filled]
     ranges = [(match[1], match[2]) for match in matches if match]
     if len(ranges) > len(filled) / 2 and are_starts_and_ends(ranges):
@@ -44,7 +49,8 @@ def holds_times(column: Column, beside: Column | None) -> bool:
     # Under any other name, it shows by numbers in the next column too: the ends, or the lengths.
     if beside is None or COUNTER.fullmatch(column.name):
         return False
-    pairs = [(a, b) for a, b in zip(column.cells, beside.cells, strict=True) if a or b]
+    rows = zip(column.cells, beside.cells, strict=True)
+    pairs = [row for row in rows if any(row)]  # without the rows that leave both empty
     if not pairs or not all(NUMBER.fullmatch(a) and NUMBER.fullmatch(b) for a, b in pairs):
         return False
     may_be_lengths = not is_length and not is_known(column.name) and not is_known(beside.name)
