@@ -142,13 +142,30 @@ def left_edges(frame):
     return set(rows[4:-4].argmax(axis=1).tolist())
 
 
+def woven(t):
+    frame = bar(16 * t)
+    frame[::2] = bar(16 * t + 8)[::2]  # the later moment
+    return frame
+
+
+@pytest.mark.parametrize("field_order, lag", [(2, 8), (3, 0), (4, 8), (5, 0)])
+def test_only_the_container_may_say_that_frames_are_interlaced(tmp_path, field_order, lag):
+    def prepare(stream):
+        stream.cctx.field_order = field_order
+
+    options = {"x265-params": "lossless=1:log-level=0"}
+    path = record(tmp_path / "a.mov", range(6), 25, "libx265", prepare, woven, **options)
+    assert [left_edges(frame) for frame in pixels_of(path)] == [{16 * t + lag} for t in range(6)]
+
+
+def test_an_mpg_with_many_frames_to_a_packet_keeps_its_rate(tmp_path):
+    [clip] = open_clips([record(tmp_path / "a.mpg", range(200), bf="3")])
+    assert clip.fps == 25
+    assert numbers(clip, 25) == list(range(200))
+
+
 @pytest.mark.parametrize("span", [None, (0.2, 0.4)])
 def test_interlaced_frames_show_one_moment(tmp_path, span):
-    def woven(t):
-        frame = bar(16 * t)
-        frame[::2] = bar(16 * t + 8)[::2]  # the later moment
-        return frame
-
     path = record(tmp_path / "a.mp4", range(12), frame=woven, **{"x264-params": "bff=1", "qp": "4"})
     shown = range(5, 10) if span else range(12)
     assert [left_edges(frame) for frame in pixels_of(path, span=span)] == [{16 * t} for t in shown]

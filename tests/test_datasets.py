@@ -393,7 +393,11 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
 
 
 @pytest.mark.parametrize(
-    "cell", ["00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4", "1-2", "1s to 2s", "0m3s"]
+    "cell",
+    [
+        *("00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4", "1-2", "1s to 2s", "0m3s"),
+        *("2_3", "2 3", '"2.5, 3"', '"[{""start"": 2, ""end"": 3}]"'),
+    ],
 )
 def test_a_column_of_ranges_is_never_passed_over(tmp_path, cell):
     put(tmp_path / "test.csv", f"video,when,text\na.mp4,{cell},rain\n")

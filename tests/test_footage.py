@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import re
 import shutil
 import struct
@@ -654,6 +655,19 @@ def test_a_leap_in_the_frames_numbers_is_named_once(tmp_path, capsys, kept, last
     assert said.count(f"leap after cam2_{last}") == len(said.splitlines()) == bool(last)
 
 
+@pytest.mark.parametrize(
+    "seconds, is_stale",
+    [([60] * 9 + [0] * 3, True), (range(12), False), ([60, 0] * 6, False), ([0] * 12, False)],
+)
+def test_frames_that_are_left_from_a_longer_clip_are_named(tmp_path, capsys, seconds, is_stale):
+    for t, written in enumerate(seconds):
+        Image.fromarray(numbered(t)).save(tmp_path / f"{t}.png")
+        os.utime(tmp_path / f"{t}.png", (written, written))
+    Notices(Config()).tell(*open_clips([tmp_path]), None)
+    said = capsys.readouterr().err
+    assert ("/9.png on, the frames are older" in said) == bool(said) == is_stale
+
+
 def test_fps_is_said_not_to_change_a_video(tmp_path, capsys):
     video = str(record(tmp_path / "a.mp4", range(3)))
     entries_of_all([video], TranslationOptions(fps=50, inherited=frozenset({"fps"})))
@@ -671,6 +685,37 @@ def test_a_range_waits_for_a_picture_that_is_built_up_over_many_frames(tmp_path)
         [clip] = open_clips([path], span=(first / 25, (first + 12) / 25))
         assert np.round(25 * clip.times).tolist() == list(range(first, first + 12))
         assert len(list(read_frames(clip))) == 12
+
+
+def record_without_key_frames(path, count, b_frames):
+    """FFmpeg's moving test picture, with H.264's periodic intra refresh."""
+    graph = av.filter.Graph()
+    graph.link_nodes(graph.add("testsrc2", "192x192"), graph.add("buffersink")).configure()
+    frames = [graph.vpull().to_ndarray(format="rgb24") for _ in range(count)]
+    settings = f"intra-refresh=1:keyint=20:bframes={b_frames}:sliced-threads=0:threads=1"
+    options = {"x264-params": settings}
+    return record(path, range(count), frame=frames.__getitem__, **options)
+
+
+def test_a_range_has_no_flaws_from_a_picture_that_is_built_up(tmp_path):
+    path = record_without_key_frames(tmp_path / "a.mp4", 200, b_frames=3)
+    whole = list(read_frames(*open_clips([path])))
+    for first in range(62, 190, 10):
+        [clip] = open_clips([path], span=(first / 25, (first + 10) / 25))
+        assert np.array_equal(list(read_frames(clip)), whole[first : first + 10])
+
+
+def test_frames_that_cannot_be_decoded_are_not_made_up(tmp_path):
+    whole = record_without_key_frames(tmp_path / "whole.mkv", 90, b_frames=0)
+    cut = remux(whole, tmp_path / "cut.mkv", lambda packets: packets[40:])
+    with pytest.raises(UserError, match=r"only \d+ of the 50 frames"):
+        list(read_frames(*open_clips([cut])))
+
+
+def test_a_video_that_is_shown_at_a_slant_is_refused(tmp_path):
+    path = record(tmp_path / "a.mp4", range(3), prepare=lambda s: s.set_display_rotation(30))
+    with pytest.raises(UserError, match="only quarter turns"):
+        numbers(*open_clips([path]))
 
 
 def test_a_range_may_cross_an_editors_cut(tmp_path):

@@ -322,6 +322,12 @@ def test_a_word_that_is_only_spelled_otherwise_is_named(tmp_path, capsys, count,
     assert f"{other!r} for the references' {true!r}" in capsys.readouterr().err
 
 
+def test_title_case_is_named(tmp_path, capsys):
+    references = [text.capitalize() for text in MANY]
+    call(evaluate, *flags_for(tmp_path, [text.title() for text in MANY], references))
+    assert "count as wrong" in capsys.readouterr().err
+
+
 def test_a_systems_own_capitals_and_commas_raise_no_doubt(tmp_path, capsys):
     references = [f"{text.capitalize()}, kalt." for text in MANY]
     hypotheses = [f"Also {text}, kalt{'!' if n == 3 else '.'}" for n, text in enumerate(MANY)]

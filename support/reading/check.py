@@ -16,7 +16,6 @@ from support.options import DataOptions
 from support.reading.clips import Clip, Entry, read_features, read_frames
 from support.reading.corpus import Corpus
 from support.reading.file_cache import open_cache
-from support.reading.notices import leap_in
 from support.reading.opening import Opened, feature_width, open_entries
 from support.reading.overlaps import listed_twice
 
@@ -100,8 +99,8 @@ def main(argv: list[str]) -> None:
         errors |= decoding_errors(clips)
 
     for clip in clips.values():
-        if clip.leap_after:  # no problem in itself, as frames may have been dropped on purpose
-            say(f"{leap_in(clip)}.")
+        if clip.doubt:  # no problem in itself, as frames may have been dropped on purpose
+            say(f"{clip.doubt}.")
 
     problems = [str(errors[entry]) for entry in entries if entry in errors]
     problems += listed_twice([clips.get(entry, entry) for entry in entries])

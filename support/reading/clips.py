@@ -5,17 +5,19 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 
 import numpy as np
 
 from support.errors import UserError, first_line
-from support.reading import arrays, frame_choice, frame_order, images, packets, video
+from support.reading import arrays, frame_choice, frame_numbers, frame_order, images, packets, video
 from support.reading.file_cache import FileCache
 from support.reading.video import WHOLE, Span
 
 ROUNDING = 0.001  # seconds, by which a time in a table or in a webm file may be off
 USUAL_FPS = 25  # for tolerances, where a clip's own rate is unknown
+MAX_HELD = 2  # frames
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,7 @@ class Clip(Entry):
     times: np.ndarray  # of each frame, in seconds
     is_steady: bool = True  # whether those are evenly spaced. A screen recording's are not.
     files: list[str] | None = None  # those of its frames, if it is a part of a folder
-    leap_after: str | None = None  # a frame's name, if the next has a much higher number
+    doubt: str | None = None  # a sign that its folder lacks frames, or has too many
     # Two checksums, if they were asked for: of the whole video or folder, and of this part of it.
     recording: int = 0
     stamp: int = 0
@@ -150,8 +152,7 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
         first, last = clip.extent
         clip = replace(clip, files=paths[first : last + 1])
     elif path.is_dir():
-        names = [frame.rpartition("/")[2] for frame in paths]
-        clip = replace(clip, leap_after=frame_order.last_before_leap(names))
+        clip = replace(clip, doubt=frame_numbers.doubt_about(path, paths))
     return with_checksums(clip, paths, cache) if stamped else clip
 
 
@@ -166,7 +167,7 @@ def folder_paths(entry: Entry, cache: FileCache) -> list[str]:
     def in_order() -> list[str]:
         paths = frame_order.frame_files(folder)
         if paths:
-            frame_order.check_evenly_numbered(paths)
+            frame_numbers.check_evenly_numbered(paths)
         return paths
 
     return cache.once(("frames", folder), in_order)
@@ -273,16 +274,19 @@ def read_from_folder(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]
 
 
 def read_from_video(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
-    start = clip.times[0] if clip.span else -math.inf
-    frames = (frame for frame in video.decode(clip.path, clip.span) if frame.time >= start)
+    frames = video.decode(clip.path, clip.span)
+    if clip.span:
+        from_start = dropwhile(lambda frame: frame.time < clip.times[0], frames)
+        frames = takewhile(lambda frame: frame.time <= clip.times[-1], from_start)
 
     frame = None
     decoded = 0
     for t in indices:
-        while decoded <= t:
-            # If the last packets turn out to be no frames, a player holds the one before.
-            frame = next(frames, frame)
+        for later in islice(frames, t + 1 - decoded):
+            frame = later
             decoded += 1
-        if frame is None:
-            raise UserError(f"{clip.path} has no frame that can be decoded.")
+        # If the last packet or two turn out to be no frames, a player holds the one before.
+        if frame is None or decoded + MAX_HELD <= t:
+            cause = f"only {decoded} of the {clip.frames} frames in {clip.path} can be decoded"
+            raise UserError(f"{cause}; if it was cut or joined with `-c copy`, do so without that.")
         yield frame.pixels()

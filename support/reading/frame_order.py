@@ -173,38 +173,3 @@ def check_count_does_not_run_over(
     if len(names) > 2 and is_great and (has_both_ends or has_lost_a_digit):
         cause = f"the order of the frames in {folder} is unclear (is {names[0]} after {names[-1]}?)"
         raise UserError(f"{cause}; {RENUMBER}.")
-
-
-def count_in(names: list[str]) -> np.ndarray | None:
-    """The number that changes. None for a single frame, or names such as minute_second_frame."""
-    numbers = np.array(INTEGER.findall("/".join(names)), dtype=float)
-    if len(numbers) == 0:
-        return None
-    numbers = numbers.reshape(len(names), -1)
-    changing = numbers[:, np.ptp(numbers, axis=0) > 0]
-    return changing[:, 0] if changing.shape[1] == 1 else None
-
-
-def last_before_leap(names: list[str]) -> str | None:
-    """The frame after which several seem to be missing, if any. The names may be in any order."""
-    counter = count_in(names)
-    if counter is None:
-        return None
-    order = counter.argsort()
-    steps = np.diff(counter[order])
-    if steps.max() <= MAX_LEAP * np.median(steps):
-        return None
-    return names[order[steps.argmax()]]
-
-
-def check_evenly_numbered(paths: list[str]) -> None:
-    """A frame's time is its place in the folder. That is wrong after frames that are missing."""
-    counter = count_in([os.path.basename(path) for path in paths])
-    if counter is None:
-        return
-
-    even, step = np.linspace(counter[0], counter[-1], len(counter), retstep=True)
-    if np.abs(counter - even).max() > step:
-        last_before_gap = paths[np.diff(counter).argmax()]
-        cause = f"frames are missing after {last_before_gap}, so the times of the rest are unknown"
-        raise UserError(f"{cause}; restore them, or give each clip a folder of its own.")

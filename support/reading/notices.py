@@ -1,4 +1,4 @@
-"""Telling the user of clips that lack frames, or were changed to match the training clips."""
+"""Telling the user of clips that are in doubt, or were changed to match the training clips."""
 
 from typing import NamedTuple
 
@@ -16,24 +16,19 @@ class Changed(NamedTuple):
     reshaped: int
 
 
-def leap_in(clip: Clip) -> str:
-    cause = f"The numbers of the frames in {clip.path} leap after {clip.leap_after}"
-    return f"{cause}, so some may be missing"
-
-
 class Notices:
-    """Each rank names the first clip that it resamples, that it reshapes, and that lacks frames."""
+    """Each rank names the first clip that it resamples, that it reshapes, and that is in doubt."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.resampled: set[Clip] = set()
         self.reshaped: set[Clip] = set()
-        self.has_told_of_leap = False
+        self.has_told_of_doubt = False
 
     def tell(self, clip: Clip, recorded: Shape | None) -> None:
-        if clip.leap_after and not self.has_told_of_leap:
-            say_on_any_rank(f"{leap_in(clip)}; `python data.py` names every such clip.")
-            self.has_told_of_leap = True
+        if clip.doubt and not self.has_told_of_doubt:
+            say_on_any_rank(f"{clip.doubt}; `python data.py` names every such clip.")
+            self.has_told_of_doubt = True
 
         changes = []
         rate = self.config.frame_rate

@@ -5,7 +5,6 @@ import mmap
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import av
 import numpy as np
 
 from support.errors import UserError
+from support.reading.pictures import FIRST_FIELD
 from support.reading.video import WHOLE, Span, Video, decode, open_video
 
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
@@ -24,7 +24,7 @@ MAX_OGG_PAGE = 2**16  # bytes
 class Packet(NamedTuple):
     """What the container says of a frame, without decoding it."""
 
-    time: float  # NaN if it has none
+    time: float  # NaN if it has none, or if that may be no frame's
     is_key: bool  # whether it can be decoded without the frames before it
     is_discarded: bool  # a trimmed video holds frames that it does not show
 
@@ -47,8 +47,12 @@ def timestamps(path: Path, span: Span | None) -> np.ndarray:
         return times
 
     # Otherwise some may be hidden frames, or ones whose key frame was cut off. Decoding tells.
-    frames = islice(decode(path, span), len(packets))
-    return np.sort([frame.time for frame in frames])
+    decoded_times = []
+    for frame in decode(path, span):
+        decoded_times.append(frame.time)
+        if frame.time > (span or WHOLE).end + 1:
+            break
+    return np.sort(decoded_times)
 
 
 def list_packets(path: Path, span: Span | None) -> list[Packet]:
@@ -62,6 +66,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
     position = 0  # the byte up to which any goes
     with ffmpeg_warnings() as warnings, open_video(path, span, needs_codecs) as video:
         indexed = len(video.stream.index_entries)  # the frames that the file itself lists
+        may_be_fields = video.stream.cctx.field_order in FIRST_FIELD  # two packets to a frame
         for packet in video.container.demux():
             if not packet.size:
                 continue
@@ -71,7 +76,9 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
             if packet.stream_index != video.stream.index:
                 continue
 
-            time = math.nan if packet.pts is None else video.seconds(packet.pts)
+            time = math.nan
+            if packet.pts is not None and not video.is_mpg and not may_be_fields:
+                time = video.seconds(packet.pts)
             packets.append(Packet(time, packet.is_keyframe, packet.is_discard))
             if not packet.is_discard and video.seconds(packet.dts or 0) > end + 1:
                 break

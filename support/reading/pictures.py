@@ -11,6 +11,7 @@ import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorTrc
 
 HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG, in which many phones record
+FIRST_FIELD = {2: "tff", 3: "bff", 4: "tff", 5: "bff"}  # top or bottom, by FFmpeg's AVFieldOrder
 
 
 class Display(NamedTuple):
@@ -21,17 +22,19 @@ class Display(NamedTuple):
     matrix: bytes | None  # which turns or mirrors the frame
 
 
-def deinterlaced(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+def deinterlaced(frames: Iterator[av.VideoFrame], field_order: int) -> Iterator[av.VideoFrame]:
     """In television, a frame's odd and even rows are from two moments. Show only the first."""
     for frame in frames:
         if frame.interlaced_frame:
-            yield from through_deinterlacer(frame, rest=frames)
+            yield from through_deinterlacer(frame, frames, "deint=interlaced")
+        elif field_order in FIRST_FIELD:  # with some codecs, only the container says so
+            yield from through_deinterlacer(frame, frames, f"parity={FIRST_FIELD[field_order]}")
         else:
             yield frame
 
 
 def through_deinterlacer(
-    first: av.VideoFrame, rest: Iterator[av.VideoFrame]
+    first: av.VideoFrame, rest: Iterator[av.VideoFrame], option: str
 ) -> Iterator[av.VideoFrame]:
     """FFmpeg's filter gives a frame for each, one frame late. None tells it of the end."""
     graph = av.filter.Graph()
@@ -39,7 +42,7 @@ def through_deinterlacer(
     source = graph.add_buffer(
         width=first.width, height=first.height, format=first.format, time_base=first.time_base
     )
-    bwdif = graph.add("bwdif", "mode=send_frame:deint=interlaced")
+    bwdif = graph.add("bwdif", f"mode=send_frame:{option}")
     graph.link_nodes(source, bwdif, graph.add("buffersink")).configure()
 
     for frame in chain([first], rest, [None]):

@@ -18,9 +18,10 @@ NUMBER = re.compile(r"[0-9:]{0,20}[.,]?[0-9]{1,20}")
 CLOCK = re.compile(r"[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")  # 0:12.5
 WITH_UNIT = re.compile(r"([0-9]{1,2}h)?([0-9]{1,3}m)?[0-9.,]{1,20} ?(s|secs?)")  # 1m12.5s
 TIME = rf"({NUMBER.pattern}) *s?"
-RANGE = re.compile(rf"{TIME} *(?:-+>?|–|to) *{TIME}")  # 00:10-00:12, or 2s-4s
+RANGE = re.compile(rf"{TIME}(?:[-–>~_/;| ]+|, +| *to *){TIME}")  # 00:10-00:12, or 2s to 4s
 EXACT_RANGE = re.compile(r"[0-9]+[:.,][0-9:.,]+ *(-+>?|–) *[0-9][0-9:.,]*")  # 2.5-4
 PAIR = re.compile(rf"[\[(] *{TIME}, *{TIME}[\])]")  # [2.5, 4]
+NAMED_TIME = re.compile(r"""(?i)(start|begin)\w*["']? *[:=] *["']?[0-9]""")  # {"start": 2.5}
 
 
 class Column(NamedTuple):
@@ -37,7 +38,7 @@ def holds_times(column: Column, beside: Column | None) -> bool:
     if not is_length and any(CLOCK.fullmatch(cell) or WITH_UNIT.fullmatch(cell) for cell in filled):
         return True
 
-    if any(EXACT_RANGE.fullmatch(cell) for cell in filled):
+    if any(EXACT_RANGE.fullmatch(cell) or NAMED_TIME.search(cell) for cell in filled):
         return True
 
     # A cell such as 1-2 may be an id. It counts only if most cells are such, and each rises.

@@ -49,6 +49,11 @@ class Video(NamedTuple):
         """A timestamp as the time that a player shows. Its unit is by default the stream's."""
         return timestamp * float(unit or self.stream.time_base or 0) - self.start
 
+    @property
+    def is_mpg(self) -> bool:
+        """Such a file stores the times of only some frames, and FFmpeg guesses the others."""
+        return self.container.format.name == "mpeg"
+
 
 class Frame(NamedTuple):
     time: float
@@ -75,7 +80,7 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
             video = Video(container, stream, start)
             if codecs:
                 prepare_decoder(stream)
-            if span and container.format.name == "mpeg":  # after a seek, FFmpeg guesses its times
+            if span and video.is_mpg:
                 raise cannot_be_cut(path)
             if span and span.start > 1:
                 seek_before(video, span.start, codecs)
@@ -101,10 +106,9 @@ def cannot_be_cut(path: Path) -> UserError:
 
 
 def seek_before(video: Video, time: float, codecs: bool) -> None:
-    """Go to a place from which the first frame that is shown comes before this time.
+    """Go to a key frame that is shown before this time, or else to the start.
 
-    A seek may end between key frames, or in a part that an editor has cut out. And some streams
-    build their picture up over many frames.
+    A seek may end between key frames, or in a part that an editor has cut out.
     """
     container = video.container
     lead = 1  # seconds. There must be some, as frames are not stored in the order they are shown.
@@ -118,13 +122,16 @@ def seek_before(video: Video, time: float, codecs: bool) -> None:
 
 
 def first_time_shown(video: Video, codecs: bool) -> float:
-    """From here on. Without `codecs`, each packet that is not cut out is taken for a frame."""
+    """From here on. Without `codecs`, each packet that is not cut out is taken for a frame.
+
+    It is infinite if the stream builds its picture up over many frames, which can leave flaws.
+    """
     for packet in from_first_key_frame(video):
         if not codecs and not packet.is_discard:
             return video.seconds(packet.pts or packet.dts or 0)
         if codecs:
             for frame in video.stream.decode(packet):
-                return video.seconds(frame.pts or 0)
+                return video.seconds(frame.pts or 0) if frame.key_frame else math.inf
     return math.inf
 
 
@@ -160,15 +167,19 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
     """A video's frames, from a little before the span."""
     with open_video(path, span) as video:
         previous_time = -math.inf
+        step = 0.0  # the seconds for which the previous frame is shown
         margins = video.stream.cctx.coded_side_data.get("frame_cropping")
         matrix = None
-        for frame in pictures.deinterlaced(decode_packets(video, path)):
+        field_order = video.stream.cctx.field_order
+        for frame in pictures.deinterlaced(decode_packets(video, path), field_order):
             time = video.seconds(frame.pts or 0, frame.time_base)
-            if frame.pts is None and previous_time > -math.inf:  # MPEG may leave some times out
-                time = previous_time + 1 / float(video.stream.guessed_rate or 25)
+            if step and (frame.pts is None or video.is_mpg):
+                time = previous_time + step
             if span and time < previous_time:
                 raise cannot_be_cut(path)
             previous_time = time
+            step = frame.duration * float(frame.time_base or 0)
+            step = step or 1 / float(video.stream.guessed_rate or 25)
             check_has_one_view(frame, path)
 
             # In MPEG's streams only the codec tells, as television switches between 4:3 and 16:9.
@@ -180,6 +191,7 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
             new_matrix = frame.side_data.get("DISPLAYMATRIX")
             if new_matrix:
                 matrix = bytes(new_matrix)
+                check_is_quarter_turn(frame, path)
             yield Frame(time, frame, pictures.Display(pixel_aspect, margins, matrix))
 
 
@@ -189,6 +201,12 @@ def check_has_one_view(frame: av.VideoFrame, path: Path) -> None:
     if stereo and bytes(stereo)[0] in (SIDE_BY_SIDE, TOP_AND_BOTTOM):
         advice = "keep one, with FFmpeg's filter stereo3d"
         raise UserError(f"{path} is a 3D video, with a picture for each eye; {advice}.")
+
+
+def check_is_quarter_turn(frame: av.VideoFrame, path: Path) -> None:
+    if 1 < frame.rotation % 90 < 89:  # it is cut to whole degrees, so 90 may come as 89
+        cause = f"{path} is to be shown turned by about {frame.rotation} degrees"
+        raise UserError(f"{cause}, and only quarter turns are made; encode it again with FFmpeg.")
 
 
 def prepare_decoder(stream: VideoStream) -> None:

@@ -7,7 +7,7 @@ from collections import Counter
 from support.console import say
 from support.scoring.text import UNSPACED, normalise
 
-ONE_SIDED = 5  # one side has a character in over so many times as many lines as the other
+ONE_SIDED = 5  # one side has a character in over so many times as many words as the other
 PUNCTUATION = set(".,;:?!")  # which a system may well get wrong in a few lines
 
 
@@ -54,8 +54,8 @@ def mention_spelling(hypotheses: list[str], references: list[str], source: str) 
 
 
 def one_sided_characters(hypotheses: list[str], references: list[str]) -> set[str]:
-    ours = Counter(character for text in hypotheses for character in characters_of(text))
-    theirs = Counter(character for text in references for character in characters_of(text))
+    ours = words_with_each_character(hypotheses)
+    theirs = words_with_each_character(references)
     one_sided = set()
     for character in ours | theirs:
         fewer, more = sorted([ours[character], theirs[character]])
@@ -63,6 +63,14 @@ def one_sided_characters(hypotheses: list[str], references: list[str]) -> set[st
         if more > ONE_SIDED * fewer and not is_by_chance:
             one_sided.add(character)
     return one_sided
+
+
+def words_with_each_character(texts: list[str]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for word, count in Counter(" ".join(texts).split()).items():
+        for character in characters_of(word):
+            counts[character] += count
+    return counts
 
 
 def characters_of(text: str) -> set[str]:
