@@ -26,6 +26,7 @@ from support import standin
 from support.language import load_lm
 from support.runs import authors, weights
 from support.runs.parts import part_of
+from support.runs.state import announce
 
 
 class Started(Exception):
@@ -36,7 +37,8 @@ class Started(Exception):
 def start(monkeypatch, capsys):
     """Runs a script up to its first step. Gives its model, and the three lists that it printed."""
 
-    def stop(args, model, *more, **parts):
+    def stop(args, model, data, parent, **parts):
+        announce(args, parent, step=0, steps=1)
         raise Started(model)
 
     def start(script, *flags):

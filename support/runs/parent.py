@@ -1,7 +1,6 @@
 """The checkpoint that a run starts from: that of stage 1, or that of --init-from."""
 
 from model import MMSLT
-from support.console import say
 from support.errors import UserError
 from support.runs import weights
 from support.runs.checkpoint import Checkpoint, checksum
@@ -14,10 +13,10 @@ class Parent:
     def __init__(self, checkpoint: Checkpoint, args: RunOptions) -> None:
         self.checkpoint = checkpoint
         self.is_warm_start = bool(args.init_from)
-        self.is_resumed = args.is_resumed()
         self.needs_mapper = args.stage == "finetune"  # which that stage cannot train
         self.changed: set[str] = set()  # the tensors to which it has given other values
         self.taken: set[str] = set()  # the parts that --init-from has supplied
+        self.report: list[str] = []  # what to say of those, once the run is sure to start
 
         # A run resumes only if it began from weights with one of these checksums. Stage 1 may have
         # trained further since, so any of its earlier weights will do. --init-from must be the very
@@ -56,12 +55,11 @@ class Parent:
         tensors = {name: stored[name] for name in stored if part_of(name) not in differing}
         self.changed = weights.copy_into(model, tensors)
         self.taken = offered - differing
-        if self.is_resumed:  # its own weights will replace these
-            return
-        unused = offered & differing
-        say(f"Took {listed(self.taken)} from {path}. New: {listed(new)}. Unused: {listed(unused)}.")
+        others = f"New: {listed(new)}. Unused: {listed(offered & differing)}."
+        self.report = [f"Took {listed(self.taken)} from {path}. {others}"]
         if "psi_vis" in new and extractor is None and not model.config.imagenet:
-            say("The new psi_vis has random weights; --imagenet gives it pre-trained ones.")
+            advice = "--imagenet gives it pre-trained ones"
+            self.report.append(f"The new psi_vis has random weights; {advice}.")
 
 
 def listed(parts: set[str]) -> str:

@@ -81,6 +81,8 @@ def announce(args: RunOptions, parent: Parent | None, step: int, steps: int) -> 
         origin = str(args.folder(args.stage))
     elif parent is not None:
         origin = str(parent.checkpoint.path)
+        for line in parent.report:
+            say(line)
     say(f"Starting from {origin}, at step {step} of {steps}.")
 
 
