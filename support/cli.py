@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import tyro
 
@@ -16,7 +17,7 @@ from support.errors import UserError, first_line, is_out_of_memory
 
 FINISHED = threading.Event()  # set once a command has run to its end
 # Of a repeated flag, the last counts. With these, a user would expect both files to count.
-ONLY_ONCE = ("--ref", "--compare")
+ONLY_ONCE = ("--hyp", "--ref", "--compare")
 TYRO_CONFIG = (
     tyro.conf.DisallowNone,  # "None" is a word like any other
     tyro.conf.HelptextFromCommentsOff,  # a flag's help is its docstring
@@ -25,17 +26,28 @@ TYRO_CONFIG = (
 
 def parse[Options](options: type[Options], argv: Sequence[str], doc: str | None) -> Options:
     """The command line as an instance of a dataclass, whose fields are the flags."""
+    check_no_value_is_lost(argv)
+    return tyro.cli(options, args=argv, description=doc, config=TYRO_CONFIG, console_outputs=LEADER)
+
+
+def check_no_value_is_lost(argv: Sequence[str]) -> None:
     names = [word.partition("=")[0] for word in argv]
     for name in ONLY_ONCE:
         if names.count(name) > 1:
             raise UserError(f"{name} takes one file; run the command once for each.")
-    return tyro.cli(options, args=argv, description=doc, config=TYRO_CONFIG, console_outputs=LEADER)
+
+    # A shell makes "$X" empty if X is not set. Only --columns has a meaning for that.
+    pairs = [*pairwise(argv), *(word.split("=", 1) for word in argv if "=" in word)]
+    for name, value in pairs:
+        if name.startswith("--") and name != "--columns" and not value:
+            raise UserError(f"{name} is empty; give it a value, or leave it out.")
 
 
 def parse_with_paths[Options](
     options: type[Options], argv: Sequence[str], doc: str | None
 ) -> tuple[Options, list[str]]:
     """The same, and the paths that stand before, between or after the flags."""
+    check_no_value_is_lost(argv)
     args, paths = tyro.cli(
         options,
         args=argv,

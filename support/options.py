@@ -136,8 +136,9 @@ class EvaluationOptions(TranslationOptions):
         super().check()
         if bool(self.hyp) != bool(self.ref):
             raise UserError("scoring files takes both --hyp and --ref.")
-        if self.hyp and self.limit:
-            raise UserError("--limit picks a trial, and does not go with --hyp.")
+        for name in ("checkpoint", "limit"):
+            if self.hyp and getattr(self, name):
+                raise UserError(f"--{name} picks a model, and does not go with --hyp.")
         for name in ("hyp", "ref", "compare"):
             if getattr(self, f"{name}_column") and not getattr(self, name):
                 raise UserError(f"--{name}-column needs --{name}.")

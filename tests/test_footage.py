@@ -86,8 +86,8 @@ def test_all_eight_orientations(tmp_path, turns, mirrored):
     assert np.array_equal(next(read_frames(clip)) > 127, shown > 127)
 
 
-def test_a_turn_that_only_the_key_frame_states_holds_for_all(tmp_path):
-    plain = record(tmp_path / "plain.mp4", range(3), frame=lambda t: CORNER)
+def test_a_turn_that_only_the_first_frame_states_holds_for_all(tmp_path):
+    plain = record(tmp_path / "plain.mp4", range(100), frame=lambda t: CORNER, g="10")
     with av.open(plain) as old, av.open(tmp_path / "turned.mp4", "w") as new:
         stream = new.add_stream_from_template(old.streams.video[0])
         options = "h264_metadata=display_orientation=insert:rotate=90"
@@ -97,8 +97,9 @@ def test_a_turn_that_only_the_key_frame_states_holds_for_all(tmp_path):
                 changed.stream = stream
                 new.mux(changed)
 
-    [clip] = open_clips([tmp_path / "turned.mp4"])
-    assert [frame.shape for frame in read_frames(clip)] == [np.rot90(CORNER).shape] * 3
+    for span in (None, (3, 3.2)):
+        [clip] = open_clips([tmp_path / "turned.mp4"], span=span)
+        assert {frame.shape for frame in read_frames(clip)} == {np.rot90(CORNER).shape}
 
 
 def test_the_containers_crop_is_applied(tmp_path):
@@ -300,6 +301,7 @@ def test_damage_inside_a_video_is_found(tmp_path, codec):
         ([t * 3 // 2 for t in range(30)], False),  # two of every three frames
         ([*range(10), *range(15, 35)], True),
         ([*range(28), 500, 501], True),
+        ([*range(10), *range(11, 21), *range(22, 32)], True),  # one frame now and then
     ],
 )
 def test_a_folder_with_a_gap_in_its_numbers_is_read_whole_and_never_cut(
@@ -400,7 +402,7 @@ def test_a_video_with_a_wiped_part_is_refused(tmp_path, name, codec):
         open_clips([path])
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.flv"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.flv", "a.mkv"])
 def test_two_joined_files_are_not_read_as_the_first(tmp_path, name):
     noise = np.random.default_rng(0).integers(256, size=(9, 64, 64, 3), dtype=np.uint8)
     record(path := tmp_path / name, range(9), frame=noise.__getitem__)

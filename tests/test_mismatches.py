@@ -136,7 +136,8 @@ def test_an_empty_translation_counts_in_a_table_of_one_column(tmp_path, capsys):
     texts = [TRUE[0], "", TRUE[2]]
     flags = flags_for(tmp_path, texts, TRUE)
     write_rows(tmp_path / "hyp.csv", ["ours"], *zip(texts))
-    as_table = scored(capsys, *flags, "--hyp", tmp_path / "hyp.csv", "--hyp-column", "ours")
+    table = ["--hyp", tmp_path / "hyp.csv", "--hyp-column", "ours"]
+    as_table = scored(capsys, *table, "--json", "--ref", tmp_path / "ref.txt")
     assert as_table == scored(capsys, *flags)
 
 
@@ -320,6 +321,32 @@ def test_a_word_that_is_only_spelled_otherwise_is_named(tmp_path, capsys, count,
     sides = [[text.replace("küste", "see").replace("süden", "ost") for text in s] for s in sides]
     call(evaluate, *flags_for(tmp_path, *sides))
     assert f"{other!r} for the references' {true!r}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("padded", ["{} <unk> <unk> <unk>", "{}!!!!", "<unk><unk><unk> {}"])
+def test_padding_is_not_scored(tmp_path, padded):
+    lines = [padded.format(text) if n % 8 else text for n, text in enumerate(MANY)]
+    assert "hold padding" in refusal(evaluate, *flags_for(tmp_path, lines, lines))
+
+
+def test_a_table_of_results_is_not_scored_by_its_references(tmp_path):
+    rows = [f"c{n},{text},{'regen' if n < 5 else ''}" for n, text in enumerate(MANY)]
+    table = written(tmp_path / "pred.csv", ["video,text,prediction", *rows])
+    references = written(tmp_path / "ref.txt", ["mended", *MANY[1:]])
+    assert "seems to hold the references" in refusal(evaluate, "--hyp", table, "--ref", references)
+
+
+@pytest.mark.parametrize(
+    "more, cause",
+    [
+        (["--compare", ""], "--compare is empty"),
+        (["--compare="], "--compare is empty"),
+        (["--hyp", "other.txt"], "--hyp takes one file"),
+        (["--checkpoint", "best.safetensors"], "does not go with --hyp"),
+    ],
+)
+def test_no_flag_is_passed_over(tmp_path, more, cause):
+    assert cause in refusal(evaluate, *flags_for(tmp_path, TRUE, TRUE), *more)
 
 
 def test_title_case_is_named(tmp_path, capsys):

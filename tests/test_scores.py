@@ -329,7 +329,7 @@ def test_each_side_has_its_own_column(tmp_path, capsys, with_names):
     found = scored(capsys, *both, *columns, "--compare", table, "--compare-column", "other")
     assert score(HYP, REF).items() <= found.items()
     assert found["comparison"]["bleu4"]["other"] == pytest.approx(100)
-    assert "references themselves" in refusal(evaluate, *both, *columns[:3], "reference")
+    assert "seems to hold the references" in refusal(evaluate, *both, *columns[:3], "reference")
 
 
 def test_a_column_of_references_is_not_scored_against_itself(tmp_path):
@@ -457,7 +457,8 @@ def test_a_table_with_two_columns_of_sentences_needs_one_named(tmp_path, capsys,
     rows = [(f"clip{i}", f"{text} .", text) for i, text in enumerate(TRUE)]
     write_rows(tmp_path / "results.csv", ("video", "text", "ours"), *rows)
     plain = written(tmp_path / "ref.txt", TRUE)
-    flags = ["--hyp", plain, "--ref", plain, flag, tmp_path / "results.csv"]
+    files = {"--hyp": plain, "--ref": plain, flag: tmp_path / "results.csv"}
+    flags = [f"{name}={path}" for name, path in files.items()]
     assert f"both text and ours; name the right column with {flag}-column" in refusal(
         evaluate, *flags
     )

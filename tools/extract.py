@@ -206,6 +206,8 @@ def main(argv: list[str]) -> None:
     )
     if LEADER and folder.descriptions is None:
         say("It has no descriptions: add --descriptions-from, or train with --no-descriptions.")
+    if args.limit:  # which a trial's checkpoint hands down
+        say(f"This is a trial, on only the first {args.limit} clips of each split.")
     if args.limit and missing:
         fixed_bytes = (folder.path / manifest.PSI_VIS_FILE).stat().st_size
         cost = projection.Cost(seconds, projection.bytes_in(folder.path) - fixed_bytes)

@@ -57,8 +57,11 @@ def check_evenly_numbered(paths: list[str]) -> None:
     if counter is None:
         return
 
-    even, step = np.linspace(counter[0], counter[-1], len(counter), retstep=True)
+    # Steps such as 1, 2, 1, 2 are those of a lower rate. Only a rare long step is a gap.
+    steps = np.diff(counter)
+    step = steps[steps <= 1.5 * np.quantile(steps, 0.9, method="lower")].mean()
+    even = counter[0] + step * np.arange(len(counter))
     if np.abs(counter - even).max() > step:
-        last_before_gap = paths[np.diff(counter).argmax()]
+        last_before_gap = paths[steps.argmax()]
         cause = f"frames are missing after {last_before_gap}, so the times of the rest are unknown"
         raise UserError(f"{cause}; restore them, or give each clip a folder of its own.")

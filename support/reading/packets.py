@@ -86,10 +86,23 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
         seems_empty = not packets and span is None
         is_short = span is None and stops_before_its_length(video, reached, len(packets) >= indexed)
         is_partly_unread = span is None and has_unread_part(video, path, position)
-        if is_short or is_partly_unread or is_truncated(video, path, str(warnings), seems_empty):
+        is_broken = is_short or is_partly_unread or starts_again(packets)
+        if is_broken or is_truncated(video, path, str(warnings), seems_empty):
             advice = "copy it again, or if it was joined from parts, join them with FFmpeg"
             raise UserError(f"{path} is truncated or damaged; {advice}.")
     return packets
+
+
+def starts_again(packets: list[Packet]) -> bool:
+    """A key frame is shown after all the frames before it, unless it begins a second file."""
+    latest = -math.inf
+    for packet in packets:
+        if packet.is_discarded:
+            continue
+        if packet.is_key and packet.time < latest:
+            return True
+        latest = max(latest, packet.time)
+    return False
 
 
 def stops_before_its_length(video: Video, reached: float, has_all_listed: bool) -> bool:

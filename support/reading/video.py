@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -110,15 +110,22 @@ def seek_before(video: Video, time: float, codecs: bool) -> None:
 
     A seek may end between key frames, or in a part that an editor has cut out.
     """
-    container = video.container
     lead = 1  # seconds. There must be some, as frames are not stored in the order they are shown.
     while True:
-        place = (container.start_time or 0) + int((time - lead) * av.time_base)
-        container.seek(place)
+        seek(video.container, time - lead)
         if first_time_shown(video, codecs) <= time or lead > time + 1:
             break
         lead *= 4
-    container.seek(place)
+    seek(video.container, time - lead)
+
+
+def seek(container: InputContainer, time: float) -> None:
+    """To reach its first frame, an mts file needs a time before its start. An AVI refuses one."""
+    start = container.start_time or 0
+    try:
+        container.seek(start + int(time * av.time_base))
+    except av.PermissionError:
+        container.seek(start)
 
 
 def first_time_shown(video: Video, codecs: bool) -> float:
@@ -126,13 +133,22 @@ def first_time_shown(video: Video, codecs: bool) -> float:
 
     It is infinite if the stream builds its picture up over many frames, which can leave flaws.
     """
+    if codecs:
+        frame = next_frame(video)
+        return video.seconds(frame.pts or 0) if frame and frame.key_frame else math.inf
     for packet in from_first_key_frame(video):
-        if not codecs and not packet.is_discard:
+        if not packet.is_discard:
             return video.seconds(packet.pts or packet.dts or 0)
-        if codecs:
-            for frame in video.stream.decode(packet):
-                return video.seconds(frame.pts or 0) if frame.key_frame else math.inf
     return math.inf
+
+
+def next_frame(video: Video) -> av.VideoFrame | None:
+    """None if decoding cannot start here."""
+    with suppress(av.InvalidDataError):
+        for packet in from_first_key_frame(video):
+            for frame in video.stream.decode(packet):
+                return frame
+    return None
 
 
 def from_first_key_frame(video: Video) -> Iterator[av.Packet]:
@@ -163,13 +179,20 @@ def find_stream(container: InputContainer, path: Path, options: dict[str, str]) 
     return streams[0]
 
 
+def first_matrix(path: Path) -> bytes | None:
+    """How to turn the first frame. H.264 may say so only there, where a seek passes it by."""
+    with open_video(path, None) as video:
+        frame = next_frame(video)
+        return matrix_of(frame, path) if frame else None
+
+
 def decode(path: Path, span: Span | None) -> Iterator[Frame]:
     """A video's frames, from a little before the span."""
     with open_video(path, span) as video:
         previous_time = -math.inf
         step = 0.0  # the seconds for which the previous frame is shown
         margins = video.stream.cctx.coded_side_data.get("frame_cropping")
-        matrix = None
+        matrix = first_matrix(path) if span else None
         field_order = video.stream.cctx.field_order
         for frame in pictures.deinterlaced(decode_packets(video, path), field_order):
             time = video.seconds(frame.pts or 0, frame.time_base)
@@ -188,10 +211,7 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
                 pixel_aspect = video.stream.cctx.sample_aspect_ratio
 
             # H.264 may give this only with a key frame, and it then holds for those that follow.
-            new_matrix = frame.side_data.get("DISPLAYMATRIX")
-            if new_matrix:
-                matrix = bytes(new_matrix)
-                check_is_quarter_turn(frame, path)
+            matrix = matrix_of(frame, path) or matrix
             yield Frame(time, frame, pictures.Display(pixel_aspect, margins, matrix))
 
 
@@ -203,10 +223,12 @@ def check_has_one_view(frame: av.VideoFrame, path: Path) -> None:
         raise UserError(f"{path} is a 3D video, with a picture for each eye; {advice}.")
 
 
-def check_is_quarter_turn(frame: av.VideoFrame, path: Path) -> None:
+def matrix_of(frame: av.VideoFrame, path: Path) -> bytes | None:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
     if 1 < frame.rotation % 90 < 89:  # it is cut to whole degrees, so 90 may come as 89
         cause = f"{path} is to be shown turned by about {frame.rotation} degrees"
         raise UserError(f"{cause}, and only quarter turns are made; encode it again with FFmpeg.")
+    return bytes(matrix) if matrix else None
 
 
 def prepare_decoder(stream: VideoStream) -> None:

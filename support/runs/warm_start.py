@@ -22,9 +22,11 @@ def warm_start(
         return
     if parent is not None:
         parent.load_into(model, data.encoder, data.extractor)
-    if not start_at_mean or model.psi_dm is None or data.descriptions is None:
+    if not start_at_mean:
         return
-    if parent is not None and "psi_dm" in parent.taken:
+    if model.psi_dm is None or data.descriptions is None:
+        say("This run has no mapper, so --start-at-mean does nothing.")
+    elif parent is not None and "psi_dm" in parent.taken:
         say("The mapper keeps its trained weights: --start-at-mean is only for a new one.")
     else:
         predict_constant(model.psi_dm, mean_feature(data.train, data.descriptions))

@@ -23,6 +23,9 @@ PATTERNS = {
         r"\b[a-z]{2}_[A-Z]{2}\b",  # de_DE
         r"^[-*•] ",  # an item of a list
     ],
+    "padding": [
+        r"(<unk> ?|! ?){3}$|^(<unk> ?|! ?){3}",  # token 0 of many tokenizers, again and again
+    ],
     "pieces of words": [
         r"▁\S*",  # ▁Hel lo
         r"\S*@@ | ##\w+",  # Hel@@ lo, or Hel ##lo

@@ -59,7 +59,7 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
             return in_their_order
 
     odd_name = min(set(found) ^ set(wanted), default="a repeated name")
-    both = f"{hypotheses.source} and {references.source}"
+    both = f"{hypotheses.source} and {references.names_come_from or references.source}"
     raise UserError(f"{both} do not list the same clips ({odd_name}).")
 
 
@@ -219,4 +219,4 @@ def without_blank_lines(hypotheses: Sentences, references: Sentences) -> list[st
 
 def bare_name(name: str) -> str:
     """Without folders or a video's suffix, because a/b.mp4 may be called b."""
-    return re.sub(rf".*[/\\]|{SUFFIX}", "", name)
+    return re.sub(rf".*[/\\]|{SUFFIX}", "", name.rstrip("/\\"))

@@ -88,8 +88,9 @@ def in_order_of(
     is_same_file = bool(args.ref) and Path(found.source).samefile(str(args.ref))
     is_same_column = is_same_file and found.column and found.column == references.column
     is_unasked = found.has_other_columns and not getattr(args, f"{flag}_column")
-    if is_same_column or (is_unasked and texts == references.texts):
-        cause = f"the column {found.column} of {found.source} holds the references themselves"
+    copies = sum(text == other for text, other in zip(texts, references.texts, strict=True))
+    if is_same_column or (is_unasked and copies > len(texts) / 2):
+        cause = f"the column {found.column} of {found.source} seems to hold the references"
         raise UserError(f"{cause}; name that of the translations with --{flag}-column.")
 
     # A table may hold anything, but what only one side has would lower the score.
