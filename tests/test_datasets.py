@@ -590,3 +590,12 @@ def test_a_mark_for_a_missing_value_is_no_sentence(tmp_path):
     clip(tmp_path / "a")
     put(tmp_path / "train.csv", "video,text\na,#N/A\n")
     assert "the sentence for a is missing" in refusal(check, "--data", tmp_path)
+
+
+@pytest.mark.parametrize("folder", ["training", "train_videos", "val2017"])
+def test_a_clip_is_not_taken_from_another_splits_folder(tmp_path, capsys, folder):
+    clip(tmp_path / folder / "001.mp4", 5)
+    put(tmp_path / "test.csv", "video,text\n001.mp4,rain\n")
+    assert "is missing" in refusal(check, "--data", tmp_path, "--quick")
+    clip(tmp_path / "test_videos/001.mp4", 7)
+    assert listing(capsys, "--data", tmp_path)[-1] == ["test", "001.mp4", "7", "rain"]

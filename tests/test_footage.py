@@ -720,6 +720,21 @@ def test_a_video_that_is_shown_at_a_slant_is_refused(tmp_path):
         numbers(*open_clips([path]))
 
 
+def test_an_mp4_that_has_lost_its_later_fragments_is_refused(tmp_path):
+    path = tmp_path / "a.mp4"
+    with av.open(path, "w", options={"movflags": "frag_keyframe+empty_moov"}) as container:
+        stream = container.add_stream("libx264", 25, {"g": "10"}, width=64, height=32)
+        for t in range(30):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(numbered(t))))
+        container.mux(stream.encode())
+    assert numbers(*open_clips([path])) == list(range(30))
+
+    content = path.read_bytes()
+    path.write_bytes(content[: content.rindex(b"moof") - 4].ljust(len(content), b"\0"))
+    with pytest.raises(UserError, match="truncated or damaged"):
+        open_clips([path])
+
+
 def test_a_range_may_cross_an_editors_cut(tmp_path):
     path = record(tmp_path / "a.mov", range(250), g="50", bf="0", sc_threshold="0")
     content = bytearray(path.read_bytes())

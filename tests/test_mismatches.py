@@ -349,6 +349,21 @@ def test_no_flag_is_passed_over(tmp_path, more, cause):
     assert cause in refusal(evaluate, *flags_for(tmp_path, TRUE, TRUE), *more)
 
 
+@pytest.mark.parametrize("splits", ["training testing", "train eval", "my_dev my_test"])
+def test_splits_are_known_under_other_names(tmp_path, splits):
+    rows = [(splits.split()[n % 2], text, text) for n, text in enumerate(MANY)]
+    write_rows(table := tmp_path / "test_results.csv", ("mode", "ours", "true"), *rows)
+    flags = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "true"]
+    assert "--columns split=mode" in refusal(evaluate, *flags)
+
+
+def test_split_is_not_passed_over_for_text_files(tmp_path, capsys):
+    named = [f"{'test' if n else 'dev'}/{n}\t{text}" for n, text in enumerate(MANY)]
+    assert "hold dev/0" in refusal(evaluate, *flags_for(tmp_path, named, MANY), "--split", "test")
+    flags = flags_for(tmp_path, named[1:], MANY[1:])
+    assert scored(capsys, *flags, "--split", "test")["sentences"] == len(MANY) - 1
+
+
 def test_title_case_is_named(tmp_path, capsys):
     references = [text.capitalize() for text in MANY]
     call(evaluate, *flags_for(tmp_path, [text.title() for text in MANY], references))

@@ -1,7 +1,6 @@
 """Looking through the folders of a data set."""
 
 import os
-import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from support.reading import arrays
 from support.reading.video import VIDEO_SUFFIXES
-from support.splits import SPLIT_WORDS, SPLITS, split_named
+from support.splits import SPLITS, splits_in
 
 HIDDEN = (".", "__MACOSX")  # how the names of hidden files start
 CLIP_SUFFIXES = (*VIDEO_SUFFIXES, arrays.SUFFIX)
@@ -62,8 +61,8 @@ def clips_under(root: Path) -> dict[str, list[Path]]:
 
 def is_of_other_split(path: Path, split: str | None) -> bool:
     """Whether one of the path's folders is named after another split."""
-    words = [part for part in path.parts if re.fullmatch(SPLIT_WORDS, part.lower())]
-    return split in SPLITS and any(split_named(word, str(path)) != split for word in words)
+    named = [splits_in(folder) for folder in path.parent.parts]
+    return split in SPLITS and any(splits and split not in splits for splits in named)
 
 
 class Finder:

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +17,8 @@ from support.reading.pictures import FIRST_FIELD
 from support.reading.video import WHOLE, Span, Video, decode, open_video
 
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
-# A damaged webm, a damaged ogv, and two joined mp4s.
-DAMAGE_WARNINGS = "invalid as first byte|CRC mismatch|duplicated MOOV"
+# Two for a damaged webm, one for a damaged ogv, and one for two joined mp4s.
+DAMAGE_WARNINGS = "invalid as first byte|exceeds containing master|CRC mismatch|duplicated MOOV"
 MAX_OGG_PAGE = 2**16  # bytes
 
 
@@ -88,7 +89,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
         is_partly_unread = span is None and has_unread_part(video, path, position)
         is_broken = is_short or is_partly_unread or starts_again(packets)
         if is_broken or is_truncated(video, path, str(warnings), seems_empty):
-            advice = "copy it again, or if it was joined from parts, join them with FFmpeg"
+            advice = "copy it again, or if it was joined from parts, let FFmpeg encode them as one"
             raise UserError(f"{path} is truncated or damaged; {advice}.")
     return packets
 
@@ -126,10 +127,28 @@ def has_unread_part(video: Video, path: Path, position: int) -> bool:
     if kind in ("asf", "flv"):  # which keep only a short index after their last packet
         size = path.stat().st_size
         return size - position > max(size / 4, 4096)
+    if kind.startswith("mov"):
+        return has_lost_fragments(path)
     if kind not in ("gif", "mpegts"):
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         return content.find(bytes(4096)) >= 0  # neither has so many in a row of its own
+
+
+def has_lost_fragments(path: Path) -> bool:
+    """An mp4 is a row of boxes, each with its size and name. A recorder's has many fragments."""
+    is_fragmented = False
+    with path.open("rb") as file:
+        while len(header := file.read(8)) == 8:
+            size = int.from_bytes(header[:4])
+            name = header[4:]
+            if not name.isalnum():  # no box starts here. In other mp4s that may be a camera's data.
+                return is_fragmented
+            if size < 8:  # a mark for the last box, or for one of over 4 GB
+                break
+            is_fragmented = is_fragmented or name == b"moof"
+            file.seek(size - 8, os.SEEK_CUR)
+    return False
 
 
 def is_truncated(video: Video, path: Path, warnings: str, seems_empty: bool) -> bool:

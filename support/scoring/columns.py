@@ -8,10 +8,11 @@ from pathlib import Path
 from support.errors import UserError
 from support.options import EvaluationOptions
 from support.reading import annotations, tables
-from support.scoring.pairing import Sentences, is_like_a_sentence, is_shuffled
-from support.splits import SPLIT_WORDS, split_named
+from support.scoring.pairing import Sentences, is_like_a_sentence, is_shuffled, place_of
+from support.splits import SPLIT_WORDS, split_named, splits_in
 
 TABLE_SUFFIXES = (".csv", ".tsv")
+MAX_SPLITS = 4  # values of a column that divides a data set
 NAME_OF_GLOSSES = re.compile("gloss|orth|annotation")  # as a column has it
 NAME_OF_IDS = re.compile(r"(^|[\W_])(id|idx|index|key|name|file|filename|path|clip|sample)$|^$")
 
@@ -58,7 +59,7 @@ def read_column(
     has_other_columns = len(unread) > 0
 
     may_hide_splits = has_other_columns and "split" not in header.positions
-    if args.split and flag == "ref" and may_hide_splits and not splits_in_name(path):
+    if args.split and flag == "ref" and may_hide_splits and not splits_in(path.name):
         advice = "name it with --columns split=COLUMN, or leave out --split"
         raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
 
@@ -77,6 +78,7 @@ def read_column(
     return replace(
         from_rows(rows, path),
         column=header.columns["text"],
+        has_split_column="split" in header.positions,
         has_other_columns=has_other_columns,
         may_have_names=has_other_columns and not is_by_order,
         has_shuffled_column=not is_by_order and any(is_shuffled(cells) for cells in counters),
@@ -90,15 +92,9 @@ def typed_text_column(args: EvaluationOptions) -> str | None:
     return annotations.parse_columns(args.columns or "").get("text")
 
 
-def splits_in_name(path: Path) -> set[str]:
-    """val_2024.csv has dev, and latest.csv has none."""
-    words = re.findall("[a-z]+", path.name.lower())
-    return {split_named(word, path.name) for word in words if re.fullmatch(SPLIT_WORDS, word)}
-
-
 def check_is_named_for(split: str | None, path: Path) -> None:
     """--split cannot take the test rows from dev.csv."""
-    named = splits_in_name(path)
+    named = splits_in(path.name)
     if split and named and split not in named:
         raise UserError(f"{path} is named for the {min(named)} split, and --split is {split}.")
 
@@ -107,13 +103,25 @@ def check_no_column_holds_splits(
     path: Path, header: tables.TableHeader, unread: dict[int, list[str]]
 ) -> None:
     """It may have any name. In a file such as test.csv, it tells of an earlier division."""
-    if len(splits_in_name(path)) == 1:
+    if re.fullmatch(SPLIT_WORDS, path.stem.lower()):
         return
     for i, cells in unread.items():
         values = sorted({cell.lower() for cell in cells})
-        if len(values) > 1 and all(re.fullmatch(SPLIT_WORDS, value) for value in values):
-            advice = f"choose one with --columns split={header.names[i]} and --split"
+        are_few_words = len(values) <= MAX_SPLITS and not any(" " in value for value in values)
+        if are_few_words and any(splits_in(value) != splits_in(values[0]) for value in values):
+            advice = f"keep one, or choose it with --columns split={header.names[i]} and --split"
             raise UserError(f"{path} holds {' and '.join(values)}; {advice}.")
+
+
+def check_names_are_of_split(references: Sentences, split: str | None) -> None:
+    """--split takes rows only by a column. Names such as dev/000 show that it has not."""
+    if not split or references.has_split_column or split in splits_in(Path(references.source).name):
+        return
+    for name in references.names or []:
+        named, _ = place_of(name)
+        if named not in (None, split):
+            cause = f"--split is {split}, and the files hold {name}"
+            raise UserError(f"{cause}; leave only that split's lines, or leave out the flag.")
 
 
 def check_no_row_is_repeated(

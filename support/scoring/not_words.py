@@ -8,9 +8,9 @@ from pathlib import Path
 
 from support.console import say
 from support.errors import UserError
-from support.reading.video import VIDEO_SUFFIXES
+from support.reading.folders import CLIP_SUFFIXES
 
-SUFFIX = "(?i:" + "|".join(re.escape(suffix) for suffix in VIDEO_SUFFIXES) + r")\b"
+SUFFIX = "(?i:" + "|".join(re.escape(suffix) for suffix in CLIP_SUFFIXES) + r")\b"
 LABEL = r"(?i:id|name|video|text|sentence|pred\w*|hyp\w*|ref\w*|translation|target|truth|output)"
 LABEL_END = r" *(:(?!\d\d\b)|=|-?>)"  # a colon that is not that of 10:30, or = or ->
 

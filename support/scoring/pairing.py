@@ -25,6 +25,7 @@ class Sentences:
     names_come_from: str | None = None  # another file, whose lines are taken to be in this order
     translated_as: list[str] | None = None  # for references: the names in --hyp, in its order
     column: str | None = None  # that of the sentences, if the file is a table
+    has_split_column: bool = False
     has_other_columns: bool = False  # which were not read
     may_have_names: bool = False  # in one of those
     has_shuffled_column: bool = False  # one of those numbers the rows, out of order

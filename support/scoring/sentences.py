@@ -15,6 +15,7 @@ from support.reading import annotations, tables
 from support.scoring.columns import (
     TABLE_SUFFIXES,
     check_is_named_for,
+    check_names_are_of_split,
     from_rows,
     is_table,
     read_column,
@@ -63,6 +64,7 @@ def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
 
     if hypotheses.names and not references.names:  # --compare can then be paired by them
         references = replace(references, names=hypotheses.names, names_come_from=hypotheses.source)
+    check_names_are_of_split(references, args.split_name)
     check_no_clip_is_repeated(references)
     mention_odd_references(references)
     return texts, replace(references, translated_as=hypotheses.names)
@@ -123,6 +125,8 @@ def read_sentences(flag: str, args: EvaluationOptions) -> Sentences:
     if column or is_table(path, lines, wanted, args):
         return read_column(path, lines, wanted, args, flag)
 
+    if flag == "ref":
+        check_is_named_for(args.split_name, path)
     first_line = lines[0][:99] if lines else ""
     names_a_column = path.suffix.lower() in TABLE_SUFFIXES and COLUMN_NAME.search(first_line)
     if names_a_column or LIKE_A_HEADER.fullmatch(first_line):
