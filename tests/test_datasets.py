@@ -599,3 +599,12 @@ def test_a_clip_is_not_taken_from_another_splits_folder(tmp_path, capsys, folder
     assert "is missing" in refusal(check, "--data", tmp_path, "--quick")
     clip(tmp_path / "test_videos/001.mp4", 7)
     assert listing(capsys, "--data", tmp_path)[-1] == ["test", "001.mp4", "7", "rain"]
+
+
+@pytest.mark.parametrize(
+    "header, first, second",
+    [("in,out", "1,2", "0,-1"), ("in,out", "1,2", "0,?"), ("start,end,t0,t1", ",,1,2", ",,0,1")],
+)
+def test_times_are_noticed_beside_cells_without_any(tmp_path, header, first, second):
+    put(tmp_path / "test.csv", f"video,{header},text\na.mp4,{first},rain\nb.mp4,{second},snow\n")
+    assert "has a column" in refusal(check, "--data", tmp_path)

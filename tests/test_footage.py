@@ -670,6 +670,16 @@ def test_frames_that_are_left_from_a_longer_clip_are_named(tmp_path, capsys, sec
     assert ("/9.png on, the frames are older" in said) == bool(said) == is_stale
 
 
+def test_a_folder_is_not_cut_at_the_checkpoints_rate_in_silence(tmp_path, capsys):
+    (tmp_path / "a").mkdir()
+    Image.fromarray(numbered(0)).save(tmp_path / "a/0.png")
+    (table := tmp_path / "a.csv").write_text("video,start,end\na,1,2\n")
+    entries_of_all([str(table)], TranslationOptions(fps=25))
+    assert capsys.readouterr().err == ""
+    entries_of_all([str(table)], TranslationOptions(fps=25, inherited=frozenset({"fps"})))
+    assert "is cut at 25 frames a second" in capsys.readouterr().err
+
+
 def test_fps_is_said_not_to_change_a_video(tmp_path, capsys):
     video = str(record(tmp_path / "a.mp4", range(3)))
     entries_of_all([video], TranslationOptions(fps=50, inherited=frozenset({"fps"})))

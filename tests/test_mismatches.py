@@ -364,6 +364,12 @@ def test_split_is_not_passed_over_for_text_files(tmp_path, capsys):
     assert scored(capsys, *flags, "--split", "test")["sentences"] == len(MANY) - 1
 
 
+def test_an_uneven_list_of_candidates_is_named(tmp_path, capsys):
+    texts = [text for n, text in enumerate(MANY) for _ in range(2 + n % 2)]
+    call(evaluate, *flags_for(tmp_path, texts, texts))
+    assert "Only 40 of the 100 sentences" in capsys.readouterr().err
+
+
 def test_title_case_is_named(tmp_path, capsys):
     references = [text.capitalize() for text in MANY]
     call(evaluate, *flags_for(tmp_path, [text.title() for text in MANY], references))

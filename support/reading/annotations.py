@@ -14,7 +14,7 @@ from support.errors import UserError, first_line
 from support.files import MAX_TEXT_BYTES
 from support.options import DataOptions
 from support.reading.tables import Columns, Wanted, column_name, read_table
-from support.reading.times import seconds_in
+from support.reading.times import UNSET, seconds_in
 from support.reading.video import Span
 
 OPTIONAL_ROLES = frozenset({"name", "start", "end", "split", "whole"})
@@ -30,7 +30,6 @@ HOW2SIGN_COLUMNS = {
 }
 KNOWN_COLUMNS = [OWN_COLUMNS, PHOENIX_COLUMNS, HOW2SIGN_COLUMNS]
 
-NO_TIME = re.compile(r"(-1(\.0*)?)?")  # an empty cell, or -1
 TIME = re.compile(
     r"""
     ([0-9]+:){0,2}                # hours and minutes
@@ -70,7 +69,7 @@ class Row:
     def seconds(self, role: str, cell: str, default: float) -> float:
         """A time in seconds or as hh:mm:ss.fff, with a point or a comma."""
         time = cell.replace(",", ".")
-        if NO_TIME.fullmatch(time):
+        if UNSET.fullmatch(time):
             return default
         if not TIME.fullmatch(time):
             cause = f"the {role} {cell!r} is neither seconds nor hh:mm:ss.fff"

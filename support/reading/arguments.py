@@ -47,6 +47,10 @@ def entries_of_all(names: list[str], args: TranslationOptions) -> list[Entry]:
     has_typed_fps = args.fps is not None and "fps" not in args.inherited
     if has_typed_fps and any(entry.is_video for entry in entries):
         say("A video is read by its own timestamps: --fps is only for folders and features.")
+    cut = [entry for entry in entries if entry.span and entry.fps and entry.path.is_dir()]
+    if cut and args.fps and not has_typed_fps:
+        cause = f"{cut[0].path} is cut at {cut[0].fps:g} frames a second"
+        say(f"{cause}; if it has another rate, give --fps.")
     return entries
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from support.errors import UserError
 from support.files import read_text
-from support.reading.times import LENGTH, OTHER_UNIT, Column, holds_times
+from support.reading.times import LENGTH, OTHER_UNIT, UNSET, Column, holds_times
 
 # What spreadsheets, pandas, R and databases write in a cell that has no value.
 NO_VALUE = {
@@ -181,13 +181,17 @@ def check_header(path: Path, header: TableHeader) -> None:
 def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader) -> None:
     """To pass over a column of times would make each clip a whole video."""
     times = {"start", "end"}
-    are_read = times <= header.positions.keys()
     are_turned_off = not times <= header.columns.keys()
-    if are_read or are_turned_off:
+    if are_turned_off:
         return
 
     without_times = {role: name for role, name in header.columns.items() if role not in times}
     unread = unread_columns(path, lines, replace(header, columns=without_times))
+    if times <= header.positions.keys():
+        own_cells = [cell for role in times for cell in unread.get(header.positions[role], [])]
+        if not all(UNSET.fullmatch(cell) for cell in own_cells):  # it has times, and they are read
+            return
+
     for i, cells in unread.items():
         column = Column(header.names[i], cells)
         beside = Column(header.names[i + 1], unread[i + 1]) if i + 1 in unread else None

@@ -14,6 +14,7 @@ NO_TIME = re.compile(  # what tables of clips, and of results, often have
 )
 
 # In a cell:
+UNSET = re.compile(r"(-1(\.0*)?)?")  # an empty cell, or -1
 NUMBER = re.compile(r"[0-9:]{0,20}[.,]?[0-9]{1,20}")
 CLOCK = re.compile(r"[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")  # 0:12.5
 WITH_UNIT = re.compile(r"([0-9]{1,2}h)?([0-9]{1,3}m)?[0-9.,]{1,20} ?(s|secs?)")  # 1m12.5s
@@ -51,8 +52,9 @@ def holds_times(column: Column, beside: Column | None) -> bool:
     if beside is None or COUNTER.fullmatch(column.name):
         return False
     rows = zip(column.cells, beside.cells, strict=True)
-    pairs = [row for row in rows if any(row)]  # without the rows that leave both empty
-    if not pairs or not all(NUMBER.fullmatch(a) and NUMBER.fullmatch(b) for a, b in pairs):
+    timed = [row for row in rows if not all(UNSET.fullmatch(cell) for cell in row)]
+    pairs = [(a, b) for a, b in timed if NUMBER.fullmatch(a) and NUMBER.fullmatch(b)]
+    if not pairs or len(pairs) < len(timed) / 2:
         return False
     may_be_lengths = not is_length and not is_known(column.name) and not is_known(beside.name)
     return may_be_lengths or are_starts_and_ends(pairs)

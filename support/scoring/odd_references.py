@@ -51,6 +51,9 @@ def mention_repeats(texts: list[str], source: str) -> None:
     if repeats > 1:
         say(f"Every sentence of {source} is there {repeats} times, or a multiple; {advice}.")
         return
+    if len(set(texts)) <= len(texts) / 2:
+        say(f"Only {len(set(texts))} of the {len(texts)} sentences of {source} differ; {advice}.")
+        return
 
     # A sampler for several GPUs fills its last batch with the first clips.
     for count in range(1, min(MAX_RANKS, len(texts) // 2)):
