@@ -26,6 +26,7 @@ VIDEO_SUFFIXES = (
 CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
 SIDE_BY_SIDE = 1
 TOP_AND_BOTTOM = 2
+SEEK_AFTER = 1  # seconds. A range that starts sooner is decoded from the first frame.
 
 
 class Span(NamedTuple):
@@ -82,7 +83,7 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
                 prepare_decoder(stream)
             if span and video.is_mpg:
                 raise cannot_be_cut(path)
-            if span and span.start > 1:
+            if span and span.start > SEEK_AFTER:
                 seek_before(video, span.start, codecs)
             yield video
     except (av.FFmpegError, EOFError):
@@ -192,7 +193,7 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
         previous_time = -math.inf
         step = 0.0  # the seconds for which the previous frame is shown
         margins = video.stream.cctx.coded_side_data.get("frame_cropping")
-        matrix = first_matrix(path) if span else None
+        matrix = first_matrix(path) if span and span.start > SEEK_AFTER else None
         field_order = video.stream.cctx.field_order
         for frame in pictures.deinterlaced(decode_packets(video, path), field_order):
             time = video.seconds(frame.pts or 0, frame.time_base)
