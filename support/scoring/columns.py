@@ -12,7 +12,7 @@ from support.scoring.pairing import Sentences, is_like_a_sentence, is_shuffled, 
 from support.splits import SPLIT_WORDS, split_named, splits_in
 
 TABLE_SUFFIXES = (".csv", ".tsv")
-MAX_SPLITS = 4  # values of a column that divides a data set
+MAX_SPLITS = len(SPLIT_WORDS.split("|"))  # values of a column that divides a data set
 NAME_OF_GLOSSES = re.compile("gloss|orth|annotation")  # as a column has it
 NAME_OF_IDS = re.compile(r"(^|[\W_])(id|idx|index|key|name|file|filename|path|clip|sample)$|^$")
 
