@@ -111,13 +111,14 @@ def test_a_browsers_recording_may_stop_anywhere(tmp_path):
         assert len(pixels_of(path)) == 19
 
 
-def test_a_broadcast_that_switches_to_wider_pixels(tmp_path):
+@pytest.mark.parametrize("name", ["a.ts", "a.mkv", "a.mp4"])
+def test_a_broadcast_that_switches_to_wider_pixels(tmp_path, name):
     def prepare(stream):
         stream.cctx.sample_aspect_ratio = Fraction(3, 2)
 
     narrow = record(tmp_path / "narrow.ts", range(50), g="10", bf="0")
     wide = record(tmp_path / "wide.ts", range(50, 100), prepare=prepare, g="10", bf="0")
-    with av.open(tmp_path / "a.ts", "w") as both:
+    with av.open(tmp_path / name, "w") as both:
         for path in (narrow, wide):
             with av.open(path) as part:
                 if not both.streams:
@@ -127,7 +128,7 @@ def test_a_broadcast_that_switches_to_wider_pixels(tmp_path):
                     both.mux(packet)
 
     for span, width in (((0.4, 1), 64), ((3, 3.5), 96)):
-        assert pixels_of(tmp_path / "a.ts", span=span).shape[2] == width
+        assert pixels_of(tmp_path / name, span=span).shape[2] == width
 
 
 def bar(x):
@@ -224,3 +225,17 @@ def test_the_shared_cases():
     assert len(pixels_of(cases / "repeated_time.webm", span=(0, 0.2))) == 12
     for frame in pixels_of(cases / "interlaced.mp4"):
         assert len(left_edges(frame)) == 1
+
+
+@pytest.mark.parametrize("name", ["a.wmv", "b.flv", "a.mxf"])
+def test_a_hole_in_the_middle_is_refused(tmp_path, name):
+    def noise(t):
+        return np.random.default_rng(t).integers(256, size=(32, 64, 3), dtype=np.uint8)
+
+    path = record(tmp_path / name, range(200), codec=CODECS[name], frame=noise, g="1")
+    assert len(pixels_of(path)) == 200
+    content = bytearray(path.read_bytes())
+    content[2**16 : 2**16 + 2**15] = bytes(2**15)
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="damaged"):
+        open_clips([path])

@@ -1,9 +1,6 @@
-"""What a video's packets tell without decoding: its frames' times, and whether any are lost."""
+"""What a video's packets tell without decoding: its frames' times."""
 
 import math
-import mmap
-import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,13 +10,9 @@ import av
 import numpy as np
 
 from support.errors import UserError
+from support.reading import damage
 from support.reading.pictures import FIRST_FIELD
-from support.reading.video import WHOLE, Span, Video, decode, open_video
-
-TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
-# Two for a damaged webm, one for a damaged ogv, and one for two joined mp4s.
-DAMAGE_WARNINGS = "invalid as first byte|exceeds containing master|CRC mismatch|duplicated MOOV"
-MAX_OGG_PAGE = 2**16  # bytes
+from support.reading.video import WHOLE, Span, decode, open_video
 
 
 class Packet(NamedTuple):
@@ -84,11 +77,15 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
             if not packet.is_discard and video.seconds(packet.dts or 0) > end + 1:
                 break
 
-        seems_empty = not packets and span is None
-        is_short = span is None and stops_before_its_length(video, reached, len(packets) >= indexed)
-        is_partly_unread = span is None and has_unread_part(video, path, position)
-        is_broken = is_short or is_partly_unread or starts_again(packets)
-        if is_broken or is_truncated(video, path, str(warnings), seems_empty):
+        is_broken = (
+            starts_again(packets)
+            or damage.ffmpeg_reports_loss(video, str(warnings))
+            or damage.has_lost_its_end(video, path)
+        )
+        if span is None and not is_broken:
+            found = damage.Found(len(packets), indexed, reached, position, has_pause(packets))
+            is_broken = damage.has_lost_a_part(video, path, found)
+        if is_broken:
             advice = "copy it again, or if it was joined from parts, let FFmpeg encode them as one"
             raise UserError(f"{path} is truncated or damaged; {advice}.")
     return packets
@@ -106,79 +103,9 @@ def starts_again(packets: list[Packet]) -> bool:
     return False
 
 
-def stops_before_its_length(video: Video, reached: float, has_all_listed: bool) -> bool:
-    """For the containers in which FFmpeg gives no warning of a loss."""
-    kind = video.container.format.name
-    if kind == "avi":  # a frame's time is its place, so one that is lost moves the later ones up
-        declared = video.stream.frames * float(video.stream.time_base or 0)
-        return reached < declared - 0.1 and not has_all_listed  # its last frame may be held long
-    if kind.startswith("mov"):  # to join a part of another codec, FFmpeg writes empty frames
-        return not has_all_listed
-    if kind not in ("asf", "flv", "mxf"):
-        return False
-    if video.container.duration is None:  # FFmpeg drops that of a wmv file that is too small for it
-        return kind == "asf"
-    return reached < video.container.duration / av.time_base - 0.5
-
-
-def has_unread_part(video: Video, path: Path, position: int) -> bool:
-    """FFmpeg may pass in silence over the zeros of a failed copy, or over a second joined file."""
-    kind = video.container.format.name
-    if kind in ("asf", "flv"):  # which keep only a short index after their last packet
-        size = path.stat().st_size
-        return size - position > max(size / 4, 4096)
-    if kind.startswith("mov"):
-        return has_lost_fragments(path)
-    if kind not in ("gif", "mpegts"):
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(bytes(4096)) >= 0  # neither has so many in a row of its own
-
-
-def has_lost_fragments(path: Path) -> bool:
-    """An mp4 is a row of boxes, each with its size and name. A recorder's has many fragments."""
-    is_fragmented = False
-    with path.open("rb") as file:
-        while len(header := file.read(8)) == 8:
-            size = int.from_bytes(header[:4])
-            name = header[4:]
-            if not name.isalnum():  # no box starts here. In other mp4s that may be a camera's data.
-                return is_fragmented
-            if size < 8:  # a mark for the last box, or for one of over 4 GB
-                break
-            is_fragmented = is_fragmented or name == b"moof"
-            file.seek(size - 8, os.SEEK_CUR)
-    return False
-
-
-def is_truncated(video: Video, path: Path, warnings: str, seems_empty: bool) -> bool:
-    """Whether the file has lost frames."""
-    if re.search(DAMAGE_WARNINGS, warnings):
-        return True
-    # A browser's recording declares no length, and may stop anywhere.
-    if video.container.format.name == "matroska,webm" and video.container.duration is None:
-        return False
-    if re.search(TRUNCATION_WARNINGS, warnings):
-        return True
-
-    # FFmpeg gives no warning of these.
-    declared_frames = video.stream.frames
-    if video.container.format.name == "avi":  # whose duration is counted in frames
-        return (video.stream.duration or 0) < declared_frames
-    if seems_empty and declared_frames:
-        return True
-    if video.container.format.name == "gif":
-        return b"\0;" not in last_bytes(path, 8)  # the trailer that ends a GIF
-    if video.container.format.name == "ogg":
-        last_page = last_bytes(path, MAX_OGG_PAGE).rpartition(b"OggS")[2]
-        return len(last_page) < 2 or not last_page[1] & 4  # the flag for the end of a stream
-    return False
-
-
-def last_bytes(path: Path, count: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - count))
-        return file.read()
+def has_pause(packets: list[Packet]) -> bool:
+    gaps = np.diff(np.sort([packet.time for packet in packets]))
+    return len(gaps) > 0 and bool(gaps.max() > 1.5 * np.median(gaps))
 
 
 @contextmanager

@@ -56,6 +56,13 @@ class Video(NamedTuple):
         return self.container.format.name == "mpeg"
 
 
+class Opening(NamedTuple):
+    """What the codec says at a video's first frame, which a seek passes by."""
+
+    matrix: bytes | None  # H.264 may say only there how to turn the frames
+    pixel_aspect: av.AVRational | None
+
+
 class Frame(NamedTuple):
     time: float
     decoded: av.VideoFrame
@@ -180,11 +187,14 @@ def find_stream(container: InputContainer, path: Path, options: dict[str, str]) 
     return streams[0]
 
 
-def first_matrix(path: Path) -> bytes | None:
-    """How to turn the first frame. H.264 may say so only there, where a seek passes it by."""
+def opening_of(video: Video, frame: av.VideoFrame | None, path: Path) -> Opening:
+    matrix = matrix_of(frame, path) if frame else None
+    return Opening(matrix, video.stream.cctx.sample_aspect_ratio)
+
+
+def read_opening(path: Path) -> Opening:
     with open_video(path, None) as video:
-        frame = next_frame(video)
-        return matrix_of(frame, path) if frame else None
+        return opening_of(video, next_frame(video), path)
 
 
 def decode(path: Path, span: Span | None) -> Iterator[Frame]:
@@ -193,7 +203,8 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
         previous_time = -math.inf
         step = 0.0  # the seconds for which the previous frame is shown
         margins = video.stream.cctx.coded_side_data.get("frame_cropping")
-        matrix = first_matrix(path) if span and span.start > SEEK_AFTER else None
+        opening = read_opening(path) if span and span.start > SEEK_AFTER else None
+        matrix = opening.matrix if opening else None
         field_order = video.stream.cctx.field_order
         for frame in pictures.deinterlaced(decode_packets(video, path), field_order):
             time = video.seconds(frame.pts or 0, frame.time_base)
@@ -206,10 +217,13 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
             step = step or 1 / float(video.stream.guessed_rate or 25)
             check_has_one_view(frame, path)
 
-            # In MPEG's streams only the codec tells, as television switches between 4:3 and 16:9.
-            pixel_aspect = video.stream.sample_aspect_ratio
-            if video.container.format.name in ("mpeg", "mpegts"):
-                pixel_aspect = video.stream.cctx.sample_aspect_ratio
+            # Only the codec tells of a change, as when television switches from 4:3 to 16:9.
+            # Until then, a container other than MPEG's may overrule it.
+            opening = opening or opening_of(video, frame, path)
+            pixel_aspect = video.stream.cctx.sample_aspect_ratio
+            is_mpeg = video.container.format.name in ("mpeg", "mpegts")
+            if pixel_aspect == opening.pixel_aspect and not is_mpeg:
+                pixel_aspect = video.stream.sample_aspect_ratio
 
             # H.264 may give this only with a key frame, and it then holds for those that follow.
             matrix = matrix_of(frame, path) or matrix
