@@ -184,6 +184,8 @@ def test_init_from_starts_a_new_run_on_other_data_and_is_part_of_its_identity(
     assert "the same --init-from" in refusal(
         script, *plain, "--init-from", trained / "finetune/last.safetensors"
     )
+    source.unlink()
+    assert f"{stage}/last.safetensors" in refusal(script, *plain, "--init-from", source)
     shutil.copy(trained / "pretrain/best.safetensors", source)
     call(script, *plain, *advised(refusal(script, *plain, "--init-from", source), "--init-from"))
     assert (

@@ -134,7 +134,9 @@ class Lineage:
 
         changes = []
         for name in changed:
-            if name == PARENT and is_warm_start:
+            if name == PARENT and is_warm_start and not self.args.init_from:
+                changes.append(f"it began with --init-from {saved.header.settings['init_from']}")
+            elif name == PARENT and is_warm_start:
                 changes.append("it did not start from the same --init-from")
             else:
                 changes.append(describe_change(name, earlier[name], self.identity[name]))

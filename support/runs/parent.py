@@ -6,7 +6,7 @@ from support.runs import weights
 from support.runs.checkpoint import Checkpoint, checksum
 from support.runs.extractor import Extractor
 from support.runs.options import RunOptions
-from support.runs.parts import part_of, parts_that_differ
+from support.runs.parts import is_same_lm, part_of, parts_that_differ
 
 
 class Parent:
@@ -49,7 +49,13 @@ class Parent:
 
         new = wanted & differing
         if self.needs_mapper and "psi_dm" in new:
-            fits = "this ψ_vis, these descriptions and a language model of this width"
+            fits = "this network, whose layers have other widths"
+            if "psi_dm" not in offered:
+                fits = "this run, as it was trained without one"
+            elif model.config.video and "psi_vis" in differing:
+                fits = "this run's ψ_vis"
+            elif self.checkpoint.header.encoder not in (None, encoder):
+                fits = f"this run's descriptions, which {encoder} has encoded"
             raise UserError(f"{path} has no mapper for {fits}; only pretrain.py trains one.")
 
         tensors = {name: stored[name] for name in stored if part_of(name) not in differing}
@@ -57,6 +63,8 @@ class Parent:
         self.taken = offered - differing
         others = f"New: {listed(new)}. Unused: {listed(offered & differing)}."
         self.report = [f"Took {listed(self.taken)} from {path}. {others}"]
+        if "psi_enc" in new and not is_same_lm(self.checkpoint, model):
+            self.report.append(f"{model.config.lm} is not the language model that it had.")
         if "psi_vis" in new and extractor is None and not model.config.imagenet:
             advice = "--imagenet gives it pre-trained ones"
             self.report.append(f"The new psi_vis has random weights; {advice}.")

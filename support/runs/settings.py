@@ -64,6 +64,9 @@ def settle_stage_2[Args: Stage2Options](
 
 def settle_warm_start[Args: RunOptions](args: Args, typed: set[str]) -> tuple[Args, Parent]:
     """--init-from hands down its network, and nothing about its data."""
+    if args.is_resumed() and not os.path.exists(str(args.init_from)):
+        advice = f"go on without it, with --init-from {args.last_checkpoint()}"
+        raise UserError(f"{args.init_from} is missing; {advice}.")
     checkpoint = Checkpoint.read(str(args.init_from))
     args = inherit_network(args, typed, checkpoint)
     if "descriptions_from" in typed and "descriptions" not in typed and not args.descriptions:

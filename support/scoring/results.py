@@ -57,7 +57,10 @@ class Provenance:
             notes.append(FEATURES_NOTE)
         for run in self.training:
             if run.epochs_done is not None:
-                notes.append(f"{run.stage}.py was stopped after epoch {run.epochs_done}.")
+                which = f"{run.stage}.py"
+                if run is not self.training[-1]:
+                    which = f"The run of {which} that this model began from"
+                notes.append(f"{which} was stopped after epoch {run.epochs_done}.")
         if self.resampled or self.reshaped:
             counts = f"{self.resampled} were resampled and {self.reshaped} reshaped"
             notes.append(f"To match the training clips, {counts} (--fit {self.fit}).")
