@@ -469,10 +469,10 @@ def test_columns_that_only_sound_like_times(tmp_path, capsys):
 
 def test_one_whole_video_cannot_have_two_sentences(tmp_path):
     clip(tmp_path / "a.mp4", 50)
-    put(tmp_path / "test.csv", "video,anfang,text,schluss\na.mp4,0,rain,1\n./a.mp4,1,snow,2\n")
+    put(tmp_path / "test.csv", "video,anfang,text,count\na.mp4,0,rain,1\n./a.mp4,1,snow,2\n")
     message = refusal(check, "--data", tmp_path, "--list")
     assert "row 2 and test.csv row 3 give the whole of ./a.mp4 two sentences" in message
-    call(check, "--data", tmp_path, "--columns", "start=anfang,end=schluss")
+    call(check, "--data", tmp_path, "--columns", "start=anfang,end=count")
 
 
 @pytest.mark.parametrize("times, frames", [("-1,1", "25"), ("1.2,-1", "20"), (",", "50")])
@@ -608,3 +608,11 @@ def test_a_clip_is_not_taken_from_another_splits_folder(tmp_path, capsys, folder
 def test_times_are_noticed_beside_cells_without_any(tmp_path, header, first, second):
     put(tmp_path / "test.csv", f"video,{header},text\na.mp4,{first},rain\nb.mp4,{second},snow\n")
     assert "has a column" in refusal(check, "--data", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "table", ["video,t1,text,t2\na.mp4,1,rain,2\n", "video,in,who,out,text\na.mp4,1,anna,2,rain\n"]
+)
+def test_columns_of_times_need_not_be_side_by_side(tmp_path, table):
+    put(tmp_path / "test.csv", table)
+    assert "start=A,end=B" in refusal(check, "--data", tmp_path)

@@ -298,7 +298,8 @@ def test_damage_inside_a_video_is_found(tmp_path, codec):
         (range(1, 31), False),
         (range(0, 150, 5), False),
         ([round(t * 1000 / 30) for t in range(30)], False),  # milliseconds
-        ([t * 3 // 2 for t in range(30)], False),  # two of every three frames
+        ([t * 5 // 2 for t in range(30)], False),  # 10 a second, of 25
+        ([*range(10), *(10 + t * 5 // 4 + 1 for t in range(20))], True),  # every fifth is dropped
         ([*range(10), *range(15, 35)], True),
         ([*range(28), 500, 501], True),
         ([*range(10), *range(11, 21), *range(22, 32)], True),  # one frame now and then
@@ -820,3 +821,11 @@ def test_an_mp4_whose_last_frames_are_empty_is_refused(tmp_path):
     path.write_bytes(content)
     with pytest.raises(UserError, match="truncated or damaged"):
         open_clips([path])
+
+
+@pytest.mark.parametrize("first, has_doubt", [(0, False), (1, False), (30, True)])
+def test_a_folder_that_may_lack_its_first_frames_is_named_when_cut(tmp_path, first, has_doubt):
+    for t in range(10):
+        Image.fromarray(numbered(t)).save(tmp_path / f"{first + t}.png")
+    [clip] = open_clips([tmp_path], span=(0.2, 0.5), fps=10)
+    assert bool(clip.doubt) == has_doubt

@@ -223,7 +223,8 @@ def test_a_mark_on_every_sentence_of_a_table_is_refused(tmp_path, wrapped):
         (MANY * 3, "is there 3 times"),
         ([*MANY, "40"], "no sentences, as '40'"),
         ([*MANY[:9], "==> b.txt <==", *MANY[9:]], "no sentences, as '==>"),
-        (MANY + MANY[:2], "the first 2 of its"),
+        (MANY + MANY[:2], "2 of its first sentences"),
+        ([(MANY + MANY[:2])[i] for rank in range(3) for i in range(rank, 42, 3)], "2 of its first"),
         (MANY[:5] + MANY, "From sentence 6"),
     ],
 )
@@ -442,3 +443,31 @@ def test_lines_that_two_ranks_have_gathered_are_named(tmp_path, capsys, batch):
     gathered = [texts[i + rank + 2 * k] for i in starts for rank in (0, 1) for k in range(batch)]
     call(evaluate, *flags_for(tmp_path, gathered, texts))
     assert "far better than their own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["Loading checkpoint shards...", "Evaluation finished."])
+def test_a_line_of_a_log_in_both_files_is_named(tmp_path, capsys, line):
+    hypotheses = [f"{text} warm" for text in MANY]
+    call(evaluate, *flags_for(tmp_path, *([*x[:9], line, *x[9:]] for x in (hypotheses, MANY))))
+    assert "share the line" in capsys.readouterr().err
+
+
+def test_a_tsv_of_one_column_may_have_commas(tmp_path, capsys):
+    texts = [f"ja, {text}" for text in MANY]
+    flags = flags_for(tmp_path, texts, texts)
+    flags[2] = written(tmp_path / "hyp.tsv", ["prediction", *texts])
+    assert scored(capsys, *flags, "--hyp-column", "prediction")["bleu4"] == pytest.approx(100)
+
+
+def test_the_references_as_the_other_system_are_named(tmp_path, capsys):
+    flags = flags_for(tmp_path, [f"{text} warm" for text in MANY], MANY)
+    call(evaluate, *flags, "--compare", tmp_path / "ref.txt")
+    assert "the references themselves" in capsys.readouterr().err
+
+
+def test_a_column_of_splits_may_spell_them_in_many_ways(tmp_path):
+    splits = ["train", "training", "val", "dev", "test", "testing"]
+    rows = [(text, splits[n % 6]) for n, text in enumerate(MANY)]
+    flags = flags_for(tmp_path, MANY, MANY)
+    flags[4] = write_rows(tmp_path / "all.csv", ("gold", "part"), *rows)
+    assert "split=part" in refusal(evaluate, *flags, "--ref-column", "gold")

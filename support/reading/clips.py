@@ -150,7 +150,8 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
     clip = Clip(**vars(entry), times=times, is_steady=is_steady)
     if entry.span and path.is_dir():
         first, last = clip.extent
-        clip = replace(clip, files=paths[first : last + 1])
+        doubt = frame_numbers.doubt_about_start(paths)
+        clip = replace(clip, files=paths[first : last + 1], doubt=doubt)
     elif path.is_dir():
         clip = replace(clip, doubt=frame_numbers.doubt_about(path, paths))
     return with_checksums(clip, paths, cache) if stamped else clip
@@ -177,7 +178,7 @@ def video_times(entry: Entry, cache: FileCache) -> np.ndarray:
     def read() -> bytes:
         return packets.timestamps(entry.path, entry.span).tobytes()
 
-    key = tuple(entry.span) if entry.span else None
+    key = ("times", entry.span)
     return np.frombuffer(cache.get(key, [str(entry.path)], read))
 
 

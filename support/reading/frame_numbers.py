@@ -57,11 +57,20 @@ def check_evenly_numbered(paths: list[str]) -> None:
     if counter is None:
         return
 
-    # Steps such as 1, 2, 1, 2 are those of a lower rate. Only a rare long step is a gap.
     steps = np.diff(counter)
-    step = steps[steps <= 1.5 * np.quantile(steps, 0.9, method="lower")].mean()
-    even = counter[0] + step * np.arange(len(counter))
-    if np.abs(counter - even).max() > step:
+    even = np.linspace(counter[0], counter[-1], len(counter))
+    skips = steps.max() > 1.5 * steps.min()  # rounded times, such as 0, 33, 67, differ by less
+    drifts = np.abs(counter - even).max() > steps.max()
+    if skips or drifts:
         last_before_gap = paths[steps.argmax()]
         cause = f"frames are missing after {last_before_gap}, so the times of the rest are unknown"
-        raise UserError(f"{cause}; restore them, or give each clip a folder of its own.")
+        advice = "restore them, or number the frames 1, 2, 3 if they are evenly spaced"
+        raise UserError(f"{cause}; {advice}.")
+
+
+def doubt_about_start(paths: list[str]) -> str | None:
+    """The first frames may be missing. But a camera's count, too, starts anywhere."""
+    counter = count_in([os.path.basename(path) for path in paths[:2]])
+    if counter is None or counter[0] <= counter[1] - counter[0]:
+        return None
+    return f"Times count from {paths[0]}, though its number suggests earlier frames"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from support.errors import UserError
 from support.files import read_text
-from support.reading.times import LENGTH, OTHER_UNIT, UNSET, Column, holds_times
+from support.reading.times import LENGTH, OTHER_UNIT, UNSET, Column, column_of_times
 
 # What spreadsheets, pandas, R and databases write in a cell that has no value.
 NO_VALUE = {
@@ -85,11 +85,14 @@ def column_name(cell: str) -> str:
     return "_".join(words)
 
 
-def find_header(lines: list[str], wanted: Wanted) -> TableHeader | None:
+def find_header(path: Path, lines: list[str], wanted: Wanted) -> TableHeader | None:
     """The first line that, with one of the separators, has the columns of one of the choices."""
+    separators = SEPARATORS
+    if path.suffix.lower() == ".tsv":  # a header of one column fits any, so the order counts
+        separators = "\t" + SEPARATORS.replace("\t", "")
     for index, line in enumerate(lines[:HEADER_WITHIN]):
         start = line[:MAX_HEADER_LENGTH]
-        for separator in SEPARATORS:
+        for separator in separators:
             cells = next(csv.reader([start], delimiter=separator, skipinitialspace=True), [])
             names = [column_name(cell) for cell in cells]
             for columns in wanted.choices:
@@ -101,7 +104,7 @@ def find_header(lines: list[str], wanted: Wanted) -> TableHeader | None:
 def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
     """Every cell stays text. What is ambiguous is refused, by its row."""
     lines = io.StringIO(read_text(path)).readlines()
-    header = find_header(lines, wanted)
+    header = find_header(path, lines, wanted)
     if header is None:
         advice = "make a CSV table of it, with the columns video and text, and start and end if any"
         refuse_other_formats(path, lines, advice)
@@ -192,12 +195,10 @@ def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader)
         if not all(UNSET.fullmatch(cell) for cell in own_cells):  # it has times, and they are read
             return
 
-    for i, cells in unread.items():
-        column = Column(header.names[i], cells)
-        beside = Column(header.names[i + 1], unread[i + 1]) if i + 1 in unread else None
-        if holds_times(column, beside):
-            advice = "give --columns start=A,end=B, or start=,end= for no times"
-            raise UserError(f"{path} has a column {column.name}; {advice}.")
+    column = column_of_times({i: Column(header.names[i], cells) for i, cells in unread.items()})
+    if column is not None:
+        advice = "give --columns start=A,end=B, or start=,end= for no times"
+        raise UserError(f"{path} has a column {column.name}; {advice}.")
 
 
 def unread_columns(path: Path, lines: list[str], header: TableHeader) -> dict[int, list[str]]:

@@ -1,6 +1,7 @@
 """Times in a table, and the signs that a column holds some."""
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 # In a column's name:
@@ -30,8 +31,25 @@ class Column(NamedTuple):
     cells: list[str]
 
 
-def holds_times(column: Column, beside: Column | None) -> bool:
-    """`beside` is the next column, unless that has a role."""
+def column_of_times(columns: dict[int, Column]) -> Column | None:
+    """The first that seems to hold times, of those columns that have no role, by their indices."""
+    for i, column in columns.items():
+        if holds_times(column):
+            return column
+        if i + 1 in columns and rises_to(column, columns[i + 1]):
+            return column
+
+    # Under any other names, two columns of numbers may be starts, and ends or lengths.
+    unknown = [i for i, column in columns.items() if holds_unknown_numbers(column)]
+    for i, j in pairwise(unknown):
+        may_be_lengths = j == i + 1 and not LENGTH.search(columns[i].name)
+        if may_be_lengths or rises_to(columns[i], columns[j]):
+            return columns[i]
+    return None
+
+
+def holds_times(column: Column) -> bool:
+    """By its own name or cells."""
     filled = [cell for cell in column.cells if cell]
     if TIME_WORD.search(column.name) and any(re.match(r"\.?\d", cell) for cell in filled):
         return True
@@ -45,24 +63,26 @@ def holds_times(column: Column, beside: Column | None) -> bool:
     # A cell such as 1-2 may be an id. It counts only if most cells are such, and each rises.
     matches = [RANGE.fullmatch(cell) or PAIR.fullmatch(cell) for cell in filled]
     ranges = [(match[1], match[2]) for match in matches if match]
-    if len(ranges) > len(filled) / 2 and are_starts_and_ends(ranges):
-        return True
+    return len(ranges) > len(filled) / 2 and are_starts_and_ends(ranges)
 
-    # Under any other name, it shows by numbers in the next column too: the ends, or the lengths.
-    if beside is None or COUNTER.fullmatch(column.name):
+
+def rises_to(column: Column, later: Column) -> bool:
+    """Whether the later column has a larger number in each row."""
+    if COUNTER.fullmatch(column.name):
         return False
-    rows = zip(column.cells, beside.cells, strict=True)
+    rows = zip(column.cells, later.cells, strict=True)
     timed = [row for row in rows if not all(UNSET.fullmatch(cell) for cell in row)]
     pairs = [(a, b) for a, b in timed if NUMBER.fullmatch(a) and NUMBER.fullmatch(b)]
-    if not pairs or len(pairs) < len(timed) / 2:
+    return bool(pairs) and len(pairs) >= len(timed) / 2 and are_starts_and_ends(pairs)
+
+
+def holds_unknown_numbers(column: Column) -> bool:
+    """Mostly numbers, under a name that does not rule out times."""
+    if COUNTER.fullmatch(column.name) or NO_TIME.search(column.name):
         return False
-    may_be_lengths = not is_length and not is_known(column.name) and not is_known(beside.name)
-    return may_be_lengths or are_starts_and_ends(pairs)
-
-
-def is_known(name: str) -> bool:
-    """Whether a column's name says that its numbers are no times."""
-    return bool(COUNTER.fullmatch(name) or NO_TIME.search(name))
+    filled = [cell for cell in column.cells if not UNSET.fullmatch(cell)]
+    numbers = [cell for cell in filled if NUMBER.fullmatch(cell)]
+    return bool(numbers) and len(numbers) >= len(filled) / 2
 
 
 def are_starts_and_ends(pairs: list[tuple[str, str]]) -> bool:

@@ -38,7 +38,7 @@ def wanted_columns(column: str | None, args: EvaluationOptions) -> tables.Wanted
 
 
 def is_table(path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions) -> bool:
-    header = tables.find_header(lines, wanted)
+    header = tables.find_header(path, lines, wanted)
     if path.suffix.lower() not in TABLE_SUFFIXES:
         # A sentence may list "video, text". It has a space after the comma, and a header has not.
         return header is not None and not re.search("[,;] ", lines[header.line])
@@ -53,7 +53,7 @@ def read_column(
     rows = annotations.read_rows(path, wanted)
     rows = rows_of_split(rows, args.split_name, path)
 
-    header = tables.find_header(lines, wanted)
+    header = tables.find_header(path, lines, wanted)
     assert header is not None  # or the rows would have been refused
     unread = tables.unread_columns(path, lines, header)
     has_other_columns = len(unread) > 0

@@ -121,10 +121,12 @@ def mention_copied_line(
     if len(copied) > len(references) / 2:  # this model does
         return
     lines_with = Counter(word for words in their_words for word in words)
+    have_periods = sum(text.endswith(SENTENCE_ENDS) for text in references) > len(references) / 2
     for text in sorted(copied):
+        ends_like_them = have_periods and text.endswith(SENTENCE_ENDS) and not text.endswith("...")
         words = words_of(text)
         rare = [word for word in words if lines_with[word] <= MAX_RARE]
-        if len(words) > 1 and not text.endswith(SENTENCE_ENDS) and len(rare) > len(words) / 2:
+        if len(words) > 1 and not ends_like_them and len(rare) > len(words) / 2:
             say(f"{source} and the references share the line {text!r}; is it a sentence?")
             return
 

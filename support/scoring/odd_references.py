@@ -55,11 +55,11 @@ def mention_repeats(texts: list[str], source: str) -> None:
         say(f"Only {len(set(texts))} of the {len(texts)} sentences of {source} differ; {advice}.")
         return
 
-    # A sampler for several GPUs fills its last batch with the first clips.
-    for count in range(1, min(MAX_RANKS, len(texts) // 2)):
-        if texts[-count:] == texts[:count]:
-            say(f"{source} ends with the first {count} of its sentences again; {advice}.")
-            return
+    count = count_padding(texts)
+    if count:
+        cause = f"{source} has {count} of its first sentences again"
+        say(f"{cause}, where a sampler for several GPUs would repeat them; {advice}.")
+        return
 
     # Such as the start of a file, which a restarted script has written again.
     first_place: dict[tuple[str, ...], int] = {}
@@ -70,6 +70,22 @@ def mention_repeats(texts: list[str], source: str) -> None:
             say(f"From sentence {i + 1}, {source} repeats those from {earlier}; {advice}.")
             return
         first_place[three] = i
+
+
+def count_padding(texts: list[str]) -> int:
+    """A sampler deals the clips to the ranks in turn, and fills the last round with the first."""
+    if Counter(texts)[texts[0]] != 2:
+        return 0
+    for parts in range(1, MAX_RANKS + 1):  # the ranks' files, if the lines were joined from those
+        length, rest = divmod(len(texts), parts)
+        if rest or length < 2:
+            continue
+        as_dealt = [texts[part * length + i] for i in range(length) for part in range(parts)]
+        ranks = parts if parts > 1 else min(MAX_RANKS, len(texts) // 2)
+        for count in range(1, ranks):
+            if as_dealt[-count:] == as_dealt[:count]:
+                return count
+    return 0
 
 
 def mention_stray_line(line: str, other_words: list[set[str]], place: str) -> None:

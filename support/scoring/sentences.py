@@ -8,6 +8,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from support.console import say
 from support.errors import UserError
 from support.files import read_text
 from support.options import EvaluationOptions
@@ -76,7 +77,10 @@ def read_other_system(references: Sentences, args: EvaluationOptions) -> list[st
         return None
     other = read_sentences("compare", args)
     check_follows_references(other, references)
-    return in_order_of(references, other, "compare", args)
+    texts = in_order_of(references, other, "compare", args)
+    if texts == references.texts:
+        say(f"The sentences of {other.source} are the references themselves.")
+    return texts
 
 
 def in_order_of(

@@ -76,6 +76,9 @@ def convention_for(references: Sequence[str], tokenize: str | None = None) -> Co
     except (ImportError, RuntimeError) as error:
         reason = " ".join(str(error).split())  # sacreBLEU's, which names the package to install
         raise UserError(f"--tokenize {tokenize} cannot be used: {reason}") from None
+    except OSError:
+        cause = f"--tokenize {tokenize} needs a model, which sacreBLEU could not download"
+        raise UserError(f"{cause}; run this once with a network.") from None
     return Convention(by_character, bleu)
 
 
