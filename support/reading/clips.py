@@ -220,7 +220,7 @@ def within_span(
 
 
 def with_checksums(clip: Clip, paths: list[str], cache: FileCache) -> Clip:
-    """They are of all the bytes of its files, so renaming or copying the clip keeps them."""
+    """They are of its files' content, so renaming or copying the clip keeps them."""
 
     def hash_files() -> bytes:
         in_order = frame_order.frame_files(clip.path) if clip.path.is_dir() else paths
@@ -232,7 +232,14 @@ def with_checksums(clip: Clip, paths: list[str], cache: FileCache) -> Clip:
     content = cache.once(("content", clip.path), lambda: cache.get("content", paths, hash_files))
     start_milliseconds = round(1000 * clip.times[0]) if clip.span else 0
     part = repr((start_milliseconds, clip.frames)).encode()
-    return replace(clip, recording=checksum(content), stamp=checksum(content + part))
+
+    def hash_packets() -> bytes:
+        return cache.get("packets", paths, lambda: packets.digest(clip.path))
+
+    recording = content
+    if clip.is_video and clip.path.is_file():
+        recording = cache.once(("packets", clip.path), hash_packets)
+    return replace(clip, recording=checksum(recording), stamp=checksum(content + part))
 
 
 def file_digest(path: str) -> bytes:

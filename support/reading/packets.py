@@ -1,6 +1,8 @@
-"""What a video's packets tell without decoding: its frames' times."""
+"""What a video's packets tell without decoding: its frames' times, and their checksum."""
 
+import hashlib
 import math
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -89,6 +91,16 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
             advice = "copy it again, or if it was joined from parts, let FFmpeg encode them as one"
             raise UserError(f"{path} is truncated or damaged; {advice}.")
     return packets
+
+
+def digest(path: Path) -> bytes:
+    """Of a video's encoded frames. A copy with `ffmpeg -c copy` has other bytes, but these."""
+    checksums = hashlib.sha256()
+    with open_video(path, None, codecs=False) as video:
+        for packet in video.container.demux(video.stream):
+            if packet.size:
+                checksums.update(zlib.crc32(bytes(packet)).to_bytes(4))
+    return checksums.digest()
 
 
 def starts_again(packets: list[Packet]) -> bool:
