@@ -611,7 +611,13 @@ def test_times_are_noticed_beside_cells_without_any(tmp_path, header, first, sec
 
 
 @pytest.mark.parametrize(
-    "table", ["video,t1,text,t2\na.mp4,1,rain,2\n", "video,in,who,out,text\na.mp4,1,anna,2,rain\n"]
+    "table",
+    [
+        "video,at,text,len\na.mp4,2,rain,1\n",
+        "video,first_frame,text\na.mp4,2,rain\n",
+        "video,t1,text,t2\na.mp4,1,rain,2\n",
+        "video,in,who,out,text\na.mp4,1,anna,2,rain\n",
+    ],
 )
 def test_columns_of_times_need_not_be_side_by_side(tmp_path, table):
     put(tmp_path / "test.csv", table)

@@ -660,7 +660,14 @@ def test_a_leap_in_the_frames_numbers_is_named_once(tmp_path, capsys, kept, last
 
 @pytest.mark.parametrize(
     "seconds, is_stale",
-    [([60] * 9 + [0] * 3, True), (range(12), False), ([60, 0] * 6, False), ([0] * 12, False)],
+    [
+        ([60] * 9 + [0] * 3, True),
+        ([0.1] * 9 + [0] * 3, True),
+        (range(12, 0, -1), False),
+        (range(12), False),
+        ([60, 0] * 6, False),
+        ([0] * 12, False),
+    ],
 )
 def test_frames_that_are_left_from_a_longer_clip_are_named(tmp_path, capsys, seconds, is_stale):
     for t, written in enumerate(seconds):
@@ -829,3 +836,16 @@ def test_a_folder_that_may_lack_its_first_frames_is_named_when_cut(tmp_path, fir
         Image.fromarray(numbered(t)).save(tmp_path / f"{first + t}.png")
     [clip] = open_clips([tmp_path], span=(0.2, 0.5), fps=10)
     assert bool(clip.doubt) == has_doubt
+
+
+@pytest.mark.parametrize("name", ["b.mov", "b.mkv"])
+def test_a_copy_in_another_container_is_the_same_footage(tmp_path, name):
+    remux(record(tmp_path / "a.mp4", range(20)), tmp_path / name, lambda packets: packets)
+    record(tmp_path / "c.mp4", range(21))
+    rows = f"video,text,split\na.mp4,rain,train\n{name},rain,test\n"
+    (tmp_path / "all.csv").write_text(rows.replace(name, "c.mp4"))
+    flags = ["--data", tmp_path / "all.csv", "--out", tmp_path / "out"]
+    call(check, *flags)
+    (tmp_path / "all.csv").write_text(rows)
+    with pytest.raises(SystemExit):
+        call(check, *flags)

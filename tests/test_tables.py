@@ -93,3 +93,20 @@ def test_what_is_ambiguous_is_refused(read, content, cause):
 )
 def test_short_rows_that_can_cut_no_sentence_are_read(read, content):
     assert [cells for _, cells in read(content)] == [["a", "b"], ["c", "d"]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "a.mp4,Hello, how are you?,\nb.mp4,It rains.,ok\n",
+        "a.mp4,Hello, how are you?\nb.mp4,It rains.,\n",
+        "a.mp4,It costs 1,000.,\nb.mp4,It rains.,\n",
+    ],
+)
+def test_an_empty_column_hides_no_part_of_a_sentence(read, rows):
+    with pytest.raises(UserError, match="cut the sentence in train.csv row 2"):
+        read("video,text,notes\n" + rows)
+
+
+def test_every_comma_may_have_a_space_after_it(read):
+    assert read("video,text,notes\na.mp4, Hello, dark\n")[0][1] == ["a.mp4", "Hello"]

@@ -9,7 +9,7 @@ from support.errors import UserError
 from support.reading.frame_choice import INTEGER
 from support.reading.frame_order import MAX_LEAP
 
-MIN_AGE = 1  # seconds between two extractions into one folder
+MIN_AGE = 0.02  # seconds between two extractions into one folder
 
 
 def count_in(names: list[str]) -> np.ndarray | None:
@@ -47,8 +47,11 @@ def first_stale(paths: list[str]) -> str | None:
     if os.path.getmtime(paths[-1]) > os.path.getmtime(paths[0]) - MIN_AGE:  # as is usual
         return None
     written = np.array([os.path.getmtime(path) for path in paths])
-    first = np.diff(written).argmin() + 1
-    return paths[first] if written[first:].max() <= written[:first].min() - MIN_AGE else None
+    steps = np.diff(written)
+    first = steps.argmin() + 1
+    age = written[:first].min() - written[first:].max()
+    jitter = -np.delete(steps, first - 1).min(initial=0)  # a copy may write them in any order
+    return paths[first] if age > max(MIN_AGE, 10 * jitter) else None
 
 
 def check_evenly_numbered(paths: list[str]) -> None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from support.errors import UserError
 from support.files import read_text
@@ -73,6 +74,12 @@ class TableHeader:
         return 1 + max(index for index, name in enumerate(self.names) if name)
 
 
+class WrittenRow(NamedTuple):
+    where: str  # the file, and the row's number in it
+    cells: list[str]
+    line: str  # its first
+
+
 @dataclass(frozen=True)
 class TableRow:
     where: str  # the file, and the row's number in it
@@ -114,36 +121,51 @@ def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
 
     positions = header.positions
     width = header.width
-    separator = header.separator
     rows = []
-    short_row = None  # the first that leaves out its last cells
-    long_row = None  # the first that has something after its sentence
+    written_rows = []
 
-    for where, cells in split_rows(path, lines, header):
+    for written in split_rows(path, lines, header):
+        where, cells, _ = written
         repeats_header = [column_name(cell) for cell in cells[:width]] == header.names[:width]
         is_empty_sentence = positions == {"text": 0} and cells == [""]  # which is written ""
         if repeats_header or not (any(cells) or is_empty_sentence):
             continue
         if any(cells[width:]):
-            advice = f"put quotes around text with {separator!r}"
+            advice = f"put quotes around text with {header.separator!r}"
             raise UserError(f"{where} has more cells than the header; {advice}.")
         if len(cells) <= max(positions.values()):
             advice = "each row needs them all, on one line"
             raise UserError(f"{where} has fewer cells than the header; {advice}.")
 
-        # Where some rows leave cells out, a full row may be a short one with a comma in its text.
-        after_text = cells[positions.get("text", width) + 1 :]
-        if short_row is None and len(cells) < width:
-            short_row = where
-        if long_row is None and separator in ",;" and any(after_text):
-            long_row = where
-        if short_row and long_row:
-            cause = f"a {separator!r} may have cut the sentence in {long_row}"
-            advice = "fill each row, and put quotes around such text"
-            raise UserError(f"{cause}, as {short_row} has too few cells; {advice}.")
-
+        written_rows.append(written)
         rows.append(TableRow(where, {role: cells[index] for role, index in positions.items()}))
+
+    check_no_sentence_is_cut(written_rows, header, lines[header.line])
     return rows
+
+
+def check_no_sentence_is_cut(rows: list[WrittenRow], header: TableHeader, heading: str) -> None:
+    """If an empty column follows the sentences, it takes in what follows an unquoted comma."""
+    separator = header.separator
+    text = header.positions.get("text")
+    if text is None or separator not in ",;" or not rows:
+        return
+
+    advice = "fill each row, and put quotes around such text"
+    shortest = min(rows, key=lambda row: len(row.cells))
+    spaced = f"{separator} "
+    for where, cells, line in rows:
+        if not any(cells[text + 1 :]):
+            continue
+        cause = f"a {separator!r} may have cut the sentence in {where}"
+        if len(cells) > len(shortest.cells):
+            raise UserError(f"{cause}, as {shortest.where} has fewer cells; {advice}.")
+
+        # Within a sentence a space follows it. Some people put one between all their cells.
+        spaces_its_cells = spaced in heading or spaced + cells[text] in line
+        runs_on = cells[text] and spaced.join(cells[text : text + 2]) in line
+        if runs_on and not spaces_its_cells:
+            raise UserError(f"{cause}, as a space follows it; {advice}.")
 
 
 def refuse_other_formats(path: Path, lines: list[str], advice: str) -> None:
@@ -204,7 +226,7 @@ def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader)
 def unread_columns(path: Path, lines: list[str], header: TableHeader) -> dict[int, list[str]]:
     """The cells of each column that has no role, by its index."""
     rows = []
-    for _, cells in split_rows(path, lines, header):
+    for _, cells, _ in split_rows(path, lines, header):
         if any(cells):
             left_out = header.width - len(cells)
             rows.append(cells + [""] * left_out)
@@ -212,10 +234,8 @@ def unread_columns(path: Path, lines: list[str], header: TableHeader) -> dict[in
     return {i: [cells[i] for cells in rows] for i in range(header.width) if i not in read}
 
 
-def split_rows(
-    path: Path, lines: list[str], header: TableHeader
-) -> Iterator[tuple[str, list[str]]]:
-    """The cells of each row below the header, and where it starts. A row may span lines."""
+def split_rows(path: Path, lines: list[str], header: TableHeader) -> Iterator[WrittenRow]:
+    """Each row below the header. A row may span lines."""
     body = "".join(lines[header.line + 1 :])
 
     # Only csv's strict reader refuses a stray quote, but it refuses spaces after a quoted cell too.
@@ -235,7 +255,7 @@ def split_rows(
             cells = [cell.strip() for cell in cells]
             check_holds_no_rows(cells, header, where)
             if not is_markdown_rule(header.separator.join(cells)):
-                yield where, cells
+                yield WrittenRow(where, cells, lines[number - 1])
             number = first_number + reader.line_num
     except csv.Error:
         advice = "double it, and quote its cell"

@@ -5,7 +5,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 # In a column's name:
-TIME_WORD = re.compile("start|begin|onset|offset|seek|time_?code|(?<![a-z])(end|stop|from)")
+TIME_WORD = re.compile(
+    "start|begin|onset|offset|seek|time_?code|(first|last)_?frame|(?<![a-z])(end|stop|from)"
+)
 LENGTH = re.compile("duration|length|(?<![a-z])(dur|len)(?![a-z])")
 OTHER_UNIT = re.compile("frame|milli|(?<![a-z])ms")  # for times that are not seconds
 COUNTER = re.compile(r"(\w*_)?(id|index|idx|number|no|n|#)?")  # that of row numbers
@@ -42,7 +44,8 @@ def column_of_times(columns: dict[int, Column]) -> Column | None:
     # Under any other names, two columns of numbers may be starts, and ends or lengths.
     unknown = [i for i, column in columns.items() if holds_unknown_numbers(column)]
     for i, j in pairwise(unknown):
-        may_be_lengths = j == i + 1 and not LENGTH.search(columns[i].name)
+        goes_with_it = j == i + 1 or LENGTH.search(columns[j].name)
+        may_be_lengths = goes_with_it and not LENGTH.search(columns[i].name)
         if may_be_lengths or rises_to(columns[i], columns[j]):
             return columns[i]
     return None

@@ -85,6 +85,8 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
     if parent is not None and follows_stage_1:
         check_stage_1_reads(parent, args, own_width, extractor)
 
+    if args.fps and all(clip.is_video for clip in clips):
+        say("A video is read by its own timestamps: --fps is only for folders and features.")
     twice = listed_twice(clips)
     if twice:
         say(f"{len(twice)} clips are listed twice, such as {twice[0]}.")
