@@ -4,10 +4,12 @@ import re
 import shutil
 
 import numpy as np
-from helpers import call, clips_of, refusal, texts_of
+from helpers import call, clips_of, finetune_flags, pretrain_flags, refusal, texts_of
 from PIL import Image
 
 import evaluate
+import finetune
+import pretrain
 from benchmarks import synthetic
 from support.scoring.report import marked
 
@@ -89,3 +91,14 @@ def test_the_page_stays_small_for_1000_clips(trained, out):
     call(evaluate, "--out", out, "--data", out, *flags)
     page = (out / "eval/test.html").read_bytes()
     assert page.count(b"<img ") == (9 + 4) * 8 and len(page) < 5e6
+
+
+def test_a_stage_1_that_stage_2_passed_by_has_no_curves(inputs, trained, out, capsys):
+    source = ["--init-from", trained / "finetune/best.safetensors"]
+    call(pretrain, *pretrain_flags(inputs, out), *source)
+    data = ["--data", inputs / "data", "--lang", "de"]
+    call(finetune, *finetune_flags(out), *data, *source)
+    assert "pretrain is not used" in capsys.readouterr().err
+    call(evaluate, "--out", out, "--max-new-tokens", 4)
+    page = (out / "eval/test.html").read_text("utf-8")
+    assert "<polyline" in page and "After stage 1" not in page

@@ -47,6 +47,9 @@ def settle_stage_2[Args: Stage2Options](
     args = cli.parse(options, argv, doc)
     typed = cli.typed_flags(argv)
     if args.init_from:
+        stage_1 = args.folder("pretrain")
+        if stage_1.exists() and Path(args.init_from).resolve().parent != stage_1.resolve():
+            say(f"With --init-from, the stage 1 in {stage_1} is not used.")
         return settle_warm_start(args, typed)
     if args.from_scratch:
         args = inherit_extraction(args, typed)

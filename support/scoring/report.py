@@ -23,6 +23,7 @@ from support.reading.clips import Clip, open_clip, read_frames
 from support.reading.corpus import Corpus
 from support.runs.checkpoint import read_header
 from support.runs.diagnostics import PICTURE_FILE
+from support.runs.header import PARENT
 from support.scoring.results import METRICS, Provenance, Result
 from support.scoring.text import Convention
 
@@ -135,7 +136,12 @@ def is_own_stage_1(folder: Path, provenance: Provenance) -> bool:
         headers = [read_header(path) for path in paths if path.exists()]
     except UserError:  # a damaged stage 1 costs only its curves
         return False
-    return not headers or any(provenance.stage_1 in header.ancestors for header in headers)
+    if not headers:
+        return "init_from" not in provenance.training[-1].flags
+
+    # Both stages may have begun from one --init-from, which is then an ancestor of both.
+    saves = [set(header.ancestors) - {header.identity.get(PARENT)} for header in headers]
+    return any(provenance.stage_1 in checksums for checksums in saves)
 
 
 def page(
