@@ -396,7 +396,7 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
     "cell",
     [
         *("00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4", "1-2", "1s to 2s", "0m3s"),
-        *("2_3", "2 3", '"2.5, 3"', '"[{""start"": 2, ""end"": 3}]"'),
+        *("0 days 00:00:01.500000", "2_3", "2 3", '"2.5, 3"', '"[{""start"": 2, ""end"": 3}]"'),
     ],
 )
 def test_a_column_of_ranges_is_never_passed_over(tmp_path, cell):
@@ -622,3 +622,18 @@ def test_times_are_noticed_beside_cells_without_any(tmp_path, header, first, sec
 def test_columns_of_times_need_not_be_side_by_side(tmp_path, table):
     put(tmp_path / "test.csv", table)
     assert "start=A,end=B" in refusal(check, "--data", tmp_path)
+
+
+def test_rows_that_are_marked_test_are_not_trained_on(tmp_path, capsys):
+    clip(tmp_path / "a.mp4", 2), clip(tmp_path / "b.mp4", 3)
+    put(tmp_path / "train.csv", "video,text,split\na.mp4,rain,train\nb.mp4,snow,test\n")
+    assert "row 3 is marked test" in refusal(check, "--data", tmp_path)
+    assert len(listing(capsys, "--data", tmp_path, "--columns", "split=")) == 2
+
+
+def test_each_split_may_count_its_clips_anew(tmp_path, capsys):
+    for split, T in (("train", 2), ("dev", 3)):
+        clip(tmp_path / split / "1.mp4", T)
+        put(tmp_path / f"{split}.csv", f"video,text\n1.mp4,rain in {split}\n")
+    call(check, "--data", tmp_path)
+    assert "No problems" in "".join(capsys.readouterr())

@@ -85,7 +85,7 @@ def test_references_without_names_may_follow_the_other_system(tmp_path, capsys):
 @pytest.mark.parametrize(
     "hypotheses, doubt",
     [
-        (MANY, ""),
+        (MANY, "the same as the references"),
         ([text.replace("regen", "<unk>") for text in MANY], ""),
         ([text.replace("ü", "?") for text in MANY], "have '?', and none of the references"),
         ([f"sos {text}" for text in MANY], "have 'sos', and none of the references"),
@@ -230,8 +230,9 @@ def test_a_mark_on_every_sentence_of_a_table_is_refused(tmp_path, wrapped):
 )
 def test_what_may_be_no_reference_is_named(tmp_path, capsys, texts, doubt):
     call(evaluate, *flags_for(tmp_path, texts, texts))
-    said = capsys.readouterr().err
-    assert doubt in said and bool(said) == bool(doubt)
+    same, *said = capsys.readouterr().err.splitlines()
+    assert "the same as the references" in same
+    assert doubt in "".join(said) and bool(said) == bool(doubt)
 
 
 def test_the_rule_of_a_markdown_table_is_no_row(tmp_path, capsys):
@@ -462,7 +463,7 @@ def test_a_tsv_of_one_column_may_have_commas(tmp_path, capsys):
 def test_the_references_as_the_other_system_are_named(tmp_path, capsys):
     flags = flags_for(tmp_path, [f"{text} warm" for text in MANY], MANY)
     call(evaluate, *flags, "--compare", tmp_path / "ref.txt")
-    assert "the references themselves" in capsys.readouterr().err
+    assert "the same as the references" in capsys.readouterr().err
 
 
 def test_a_column_of_splits_may_spell_them_in_many_ways(tmp_path):
@@ -471,3 +472,21 @@ def test_a_column_of_splits_may_spell_them_in_many_ways(tmp_path):
     flags = flags_for(tmp_path, MANY, MANY)
     flags[4] = write_rows(tmp_path / "all.csv", ("gold", "part"), *rows)
     assert "split=part" in refusal(evaluate, *flags, "--ref-column", "gold")
+
+
+def test_two_lines_that_are_glued_together_are_refused(tmp_path):
+    lines = [f"clip{n}\t{text}" for n, text in enumerate(MANY)]
+    lines[9:11] = [lines[9] + lines[10]]
+    assert "clip9 in" in refusal(evaluate, *flags_for(tmp_path, lines, lines))
+
+
+def test_split_is_not_passed_over_for_names_that_start_with_one(tmp_path):
+    lines = [f"{('train', 'test')[n % 2]}_{n}\t{text}" for n, text in enumerate(MANY)]
+    assert "train_0" in refusal(evaluate, *flags_for(tmp_path, lines, lines), "--split", "test")
+
+
+def test_a_name_may_have_its_accent_written_apart(tmp_path, capsys):
+    sides = [
+        [f"{cafe}{n}\t{x}" for n, x in enumerate(MANY)] for cafe in ("caf\u00e9", "cafe\u0301")
+    ]
+    assert scored(capsys, *flags_for(tmp_path, *sides))["sentences"] == len(MANY)

@@ -110,3 +110,19 @@ def test_an_empty_column_hides_no_part_of_a_sentence(read, rows):
 
 def test_every_comma_may_have_a_space_after_it(read):
     assert read("video,text,notes\na.mp4, Hello, dark\n")[0][1] == ["a.mp4", "Hello"]
+
+
+@given(order=st.permutations(range(5)), separator=st.sampled_from([",", ", ", ";", "\t", "|"]))
+def test_no_row_is_lost_when_a_table_is_shuffled(read, order, separator):
+    lines = [f"video{separator}text\n", *(f"{n}.mp4{separator}it rains\n" for n in range(4))]
+    content = "".join(lines[i] for i in order)
+    if order[0] == 0:
+        assert len(read(content)) == 4
+    else:
+        with pytest.raises(UserError, match="row 1 looks like data"):
+            read(content)
+
+
+def test_a_second_header_in_another_order_is_refused(read):
+    with pytest.raises(UserError, match="row 3 is a second header"):
+        read("video,text\na.mp4,rain\ntext,video\nsnow,b.mp4\n")

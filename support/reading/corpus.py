@@ -16,7 +16,7 @@ from support.reading.file_cache import open_cache
 from support.reading.folders import Finder
 from support.reading.layouts import ALL_SPLITS
 from support.reading.opening import Opened, open_entries
-from support.splits import SPLITS, split_named
+from support.splits import SPLITS, split_named, splits_in
 
 # A line break, and then a video's name and a separator: a row that has become part of a sentence.
 SWALLOWED_ROW = re.compile(r"\n.*\.(mp4|mov|webm|mkv|avi)\s*[,;\t|]", re.IGNORECASE)
@@ -82,6 +82,9 @@ class Corpus:
             split = file_split
             if row.split is not None and ALL_SPLITS in self.files:
                 split = split_named(row.split, row.where)
+            elif splits_in(row.split or "") - {file_split}:
+                cause = f"{row.where} is marked {row.split}, in the table of the {split} split"
+                raise UserError(f"{cause}; move it, or give --columns split= to ignore that.")
 
             if self.layout is layouts.PHOENIX14T:
                 # Its own `video` column names a folder 1/ that is not on disk.

@@ -69,13 +69,13 @@ def leaks(clips: Sequence[Clip]) -> dict[Clip, str]:
 
 
 def repeats(entries: Sequence[Entry]) -> dict[Entry, str]:
-    """A line for each clip that is listed twice, by its name or as the same file."""
+    """A line for each clip that is listed twice, by its name in one split or as the same file."""
     first_with: dict[object, Entry] = {}
     lines = {}
     for entry in entries:
         if not entry.name:
             continue
-        same_name = first_with.setdefault(entry.name, entry)
+        same_name = first_with.setdefault((entry.split, entry.name), entry)
         same_file = first_with.setdefault((file_identity(entry.path), entry.span), entry)
         first = same_name if same_name is not entry else same_file
         if first is entry:

@@ -117,6 +117,7 @@ def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
         refuse_other_formats(path, lines, advice)
         raise missing_columns(path, lines, wanted)
     check_header(path, header)
+    check_no_row_is_above(path, lines, header)
     check_no_times_are_unread(path, lines, header)
 
     positions = header.positions
@@ -126,10 +127,14 @@ def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
 
     for written in split_rows(path, lines, header):
         where, cells, _ = written
-        repeats_header = [column_name(cell) for cell in cells[:width]] == header.names[:width]
+        as_names = [column_name(cell) for cell in cells[:width]]
+        repeats_header = as_names == header.names[:width]
         is_empty_sentence = positions == {"text": 0} and cells == [""]  # which is written ""
         if repeats_header or not (any(cells) or is_empty_sentence):
             continue
+        has_role_names = all(header.names[i] in as_names for i in positions.values())
+        if has_role_names and len(set(as_names) & set(header.names[:width]) - {""}) > 1:
+            raise UserError(f"{where} is a second header, with other columns; make them alike.")
         if any(cells[width:]):
             advice = f"put quotes around text with {header.separator!r}"
             raise UserError(f"{where} has more cells than the header; {advice}.")
@@ -201,6 +206,25 @@ def check_header(path: Path, header: TableHeader) -> None:
         if LENGTH.search(header.columns[role]):
             cause = f"the column {header.columns[role]} of {path} holds lengths, and not times"
             raise UserError(f"{cause}; add each to its start, in a column called end.")
+
+
+def check_no_row_is_above(path: Path, lines: list[str], header: TableHeader) -> None:
+    """A title may stand there. But `sort` and `shuf` move the header down among the rows."""
+    separator = header.separator
+    rows_are_spaced = any(is_spaced(line, separator) for line in lines[header.line :])
+    for number, line in enumerate(lines[: header.line], start=1):
+        cells = next(csv.reader([line[:MAX_HEADER_LENGTH]], delimiter=separator), [])
+        filled = [cell for cell in cells if cell.strip()]
+        has_every_role = len(cells) > max(header.positions.values())
+        is_prose = line.startswith("#") or (is_spaced(line, separator) and not rows_are_spaced)
+        if has_every_role and len(filled) >= min(2, header.width) and not is_prose:
+            cause = f"{path.name} row {number} looks like data, and stands above the header"
+            raise UserError(f"{cause}; put the header first.")
+
+
+def is_spaced(line: str, separator: str) -> bool:
+    """Whether a space follows every separator, as in "My clips, 2026"."""
+    return line.count(separator) == line.count(f"{separator} ") > 0
 
 
 def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader) -> None:

@@ -19,7 +19,8 @@ NO_TIME = re.compile(  # what tables of clips, and of results, often have
 # In a cell:
 UNSET = re.compile(r"(-1(\.0*)?)?")  # an empty cell, or -1
 NUMBER = re.compile(r"[0-9:]{0,20}[.,]?[0-9]{1,20}")
-CLOCK = re.compile(r"[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")  # 0:12.5
+# Such as 0:12.5, or pandas' 0 days 00:00:12.
+CLOCK = re.compile(r"(0 days )?[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")
 WITH_UNIT = re.compile(r"([0-9]{1,2}h)?([0-9]{1,3}m)?[0-9.,]{1,20} ?(s|secs?)")  # 1m12.5s
 TIME = rf"({NUMBER.pattern}) *s?"
 RANGE = re.compile(rf"{TIME}(?:[-–>~_/;| ]+|, +| *to *){TIME}")  # 00:10-00:12, or 2s to 4s

@@ -117,9 +117,11 @@ def check_names_are_of_split(references: Sentences, split: str | None) -> None:
     """--split takes rows only by a column. Names such as dev/000 show that it has not."""
     if not split or references.has_split_column or split in splits_in(Path(references.source).name):
         return
-    for name in references.names or []:
-        named, _ = place_of(name)
-        if named not in (None, split):
+    names = references.names or []
+    all_name_one = all(splits_in(name) for name in names)  # as test_001 does, and by no chance
+    for name in names:
+        folder_split, _ = place_of(name)
+        if folder_split not in (None, split) or (all_name_one and split not in splits_in(name)):
             cause = f"--split is {split}, and the files hold {name}"
             raise UserError(f"{cause}; leave only that split's lines, or leave out the flag.")
 

@@ -1,6 +1,7 @@
 """Which translation belongs with which reference: by the clips' names, or else by their order."""
 
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import PureWindowsPath
@@ -220,4 +221,5 @@ def without_blank_lines(hypotheses: Sentences, references: Sentences) -> list[st
 
 def bare_name(name: str) -> str:
     """Without folders or a video's suffix, because a/b.mp4 may be called b."""
+    name = unicodedata.normalize("NFC", name)  # a Mac may write é as two characters
     return re.sub(rf".*[/\\]|{SUFFIX}", "", name.rstrip("/\\"))

@@ -77,10 +77,7 @@ def read_other_system(references: Sentences, args: EvaluationOptions) -> list[st
         return None
     other = read_sentences("compare", args)
     check_follows_references(other, references)
-    texts = in_order_of(references, other, "compare", args)
-    if texts == references.texts:
-        say(f"The sentences of {other.source} are the references themselves.")
-    return texts
+    return in_order_of(references, other, "compare", args)
 
 
 def in_order_of(
@@ -98,6 +95,9 @@ def in_order_of(
     if is_same_column or (is_unasked and copies > len(texts) / 2):
         cause = f"the column {found.column} of {found.source} seems to hold the references"
         raise UserError(f"{cause}; name that of the translations with --{flag}-column.")
+
+    if copies == len(texts):
+        say(f"The sentences of {found.source} are the same as the references.")
 
     # A table may hold anything, but what only one side has would lower the score.
     check_no_codes(texts, found.source, expected=len(codes_in(references.texts)))
@@ -152,6 +152,10 @@ def read_lines(path: Path, lines: list[str]) -> Sentences:
 
     texts = [line.strip() for line in lines]
     check_only_words(texts, path)
+    for name, text in zip(names or [], texts, strict=False):
+        if "\t" in text:  # `cat` glues two lines together if a file lacks its last line break
+            advice = "give each clip a line, with one tab"
+            raise UserError(f"the line of {name} in {path} has a second tab; {advice}.")
 
     # A program that writes tables puts quotes around cells with a comma, and doubles any within.
     quoted = [text for text in texts if text.startswith('"') and text.endswith('"')]
