@@ -102,3 +102,6 @@ def test_a_stage_1_that_stage_2_passed_by_has_no_curves(inputs, trained, out, ca
     call(evaluate, "--out", out, "--max-new-tokens", 4)
     page = (out / "eval/test.html").read_text("utf-8")
     assert "<polyline" in page and "After stage 1" not in page
+
+    # Nor can that run pass for one that began from this stage 1.
+    assert "it began with --init-from" in refusal(finetune, *finetune_flags(out))

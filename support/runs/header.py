@@ -64,6 +64,12 @@ class Header:
     footage: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     seen: dict[str, list[int]] | None = None
 
+    @property
+    def own_checksums(self) -> list[int]:
+        """Those of the weights that this run has saved, without those that it started from."""
+        earlier = [found for found in self.ancestors[:-1] if found != self.identity.get(PARENT)]
+        return earlier + self.ancestors[-1:]
+
     def to_json(self) -> dict[str, Any]:
         """In a file, the fields of `progress` stand beside the others."""
         stored = dict(vars(self))

@@ -21,10 +21,13 @@ class Parent:
         # A run resumes only if it began from weights with one of these checksums. Stage 1 may have
         # trained further since, so any of its earlier weights will do. --init-from must be the very
         # same. A run's own last checkpoint can stand in for either.
-        self.acceptable_checksums = checkpoint.header.ancestors
-        is_own = checkpoint.path.resolve() == args.last_checkpoint().resolve()
-        if self.is_warm_start and not is_own:
+        ancestors = checkpoint.header.ancestors
+        if checkpoint.path.resolve() == args.last_checkpoint().resolve():
+            self.acceptable_checksums = ancestors
+        elif self.is_warm_start:
             self.acceptable_checksums = [checksum(checkpoint.tensors)]
+        else:
+            self.acceptable_checksums = checkpoint.header.own_checksums
         self.checksum = self.acceptable_checksums[-1]  # of the weights that it has now
 
     def load_into(self, model: MMSLT, encoder: str | None, extractor: Extractor | None) -> None:

@@ -23,7 +23,6 @@ from support.reading.clips import Clip, open_clip, read_frames
 from support.reading.corpus import Corpus
 from support.runs.checkpoint import read_header
 from support.runs.diagnostics import PICTURE_FILE
-from support.runs.header import PARENT
 from support.scoring.results import METRICS, Provenance, Result
 from support.scoring.text import Convention
 
@@ -138,10 +137,7 @@ def is_own_stage_1(folder: Path, provenance: Provenance) -> bool:
         return False
     if not headers:
         return "init_from" not in provenance.training[-1].flags
-
-    # Both stages may have begun from one --init-from, which is then an ancestor of both.
-    saves = [set(header.ancestors) - {header.identity.get(PARENT)} for header in headers]
-    return any(provenance.stage_1 in checksums for checksums in saves)
+    return any(provenance.stage_1 in header.own_checksums for header in headers)
 
 
 def page(
