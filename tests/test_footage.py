@@ -849,3 +849,20 @@ def test_a_copy_in_another_container_is_the_same_footage(tmp_path, name):
     (tmp_path / "all.csv").write_text(rows)
     with pytest.raises(SystemExit):
         call(check, *flags)
+
+
+def test_a_jpeg_with_a_videos_narrow_range_keeps_its_contrast():
+    encoder = av.CodecContext.create("mjpeg", "w")
+    encoder.height, encoder.width = CORNER.shape[:2]
+    encoder.pix_fmt, encoder.time_base = "yuv420p", Fraction(1, 25)
+    encoder.options = {"strict": "unofficial"}
+    [packet] = encoder.encode(av.VideoFrame.from_ndarray(CORNER).reformat(format="yuv420p"))
+    assert np.abs(images.decode_any(bytes(packet)).astype(int) - CORNER).mean() < 3
+
+
+def test_translate_passes_over_no_flag(inputs, trained, tmp_path, capsys):
+    record(tmp_path / "a.mp4", range(4))
+    flags = [tmp_path, "--out", trained, "--max-new-tokens", 4]
+    assert "is a folder of clips" in refusal(translate, *flags, "--split", "test")
+    call(translate, *flags, "--fit", "crop")
+    assert "--fit crop overrides" in capsys.readouterr().err

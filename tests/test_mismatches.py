@@ -220,6 +220,7 @@ def test_a_mark_on_every_sentence_of_a_table_is_refused(tmp_path, wrapped):
         (["Gold sentences", *MANY], "The first line of"),
         ([*MANY, "Total"], "The last line of"),
         (["regen", *MANY, "Bye!"], ""),
+        (["/n".join(MANY)], "give each clip a line"),
         (MANY * 3, "is there 3 times"),
         ([*MANY, "40"], "no sentences, as '40'"),
         ([*MANY[:9], "==> b.txt <==", *MANY[9:]], "no sentences, as '==>"),
@@ -490,3 +491,8 @@ def test_a_name_may_have_its_accent_written_apart(tmp_path, capsys):
         [f"{cafe}{n}\t{x}" for n, x in enumerate(MANY)] for cafe in ("caf\u00e9", "cafe\u0301")
     ]
     assert scored(capsys, *flags_for(tmp_path, *sides))["sentences"] == len(MANY)
+
+
+@pytest.mark.parametrize("error", ["#ERROR!", "#DIV/0!", "#¿NOMBRE?", "#ЗНАЧ!"])
+def test_any_error_of_a_spreadsheet_is_no_sentence(tmp_path, error):
+    assert error in refusal(evaluate, *flags_for(tmp_path, MANY, [*MANY[:-1], error]))

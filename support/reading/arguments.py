@@ -72,6 +72,9 @@ def entries_in(name: str, split: str | None, args: DataOptions) -> list[Entry]:
         clips = [inner for inner in inside if arrays.is_array(inner)]
 
     if is_folder_of_clips(len(pictures), len(clips)):
+        if split:
+            cause = f"--split takes rows of a table, and {path} is a folder of clips"
+            raise UserError(f"{cause}; name that split's table, or leave out the flag.")
         others = sorted(inner.name for inner in {*inside} - {*clips})
         if others:
             examples = ", ".join(others[:5]) + (", ..." if len(others) > 5 else "")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 
+import av
 import numpy as np
 
 from support.errors import UserError, first_line
@@ -297,4 +298,8 @@ def read_from_video(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
         if frame is None or decoded + MAX_HELD <= t:
             cause = f"only {decoded} of the {clip.frames} frames in {clip.path} can be decoded"
             raise UserError(f"{cause}; if it was cut or joined with `-c copy`, do so without that.")
-        yield frame.pixels()
+        try:
+            pixels = frame.pixels()
+        except av.FFmpegError:
+            raise UserError(f"FFmpeg cannot convert the colours of {clip.path}.") from None
+        yield pixels

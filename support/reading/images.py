@@ -18,6 +18,7 @@ IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
 IMAGE_FORMATS = ["JPEG", "PNG", "BMP", "WEBP", "TIFF"]
 MAX_PIXELS = 8192 * 8192
 HDR_TAG = re.compile(rb"\0\x04cICP.[\x10\x12]", re.DOTALL)  # the chunk, with PQ's number or HLG's
+NARROW_RANGE = b"CS=ITU601"  # FFmpeg's comment in a JPEG whose black is 16. Only FFmpeg heeds it.
 DARK = 64  # of 255. A camera's 14 bits or fewer, stored in 16, stay below this.
 
 
@@ -75,6 +76,8 @@ def decode_any(content: bytes) -> np.ndarray:
         if image.format != "MPO" and getattr(image, "is_animated", False):  # a phone's JPEG is one
             raise ValueError("it holds several; give each frame a file, or convert it to mp4")
         if image.format in ("JPEG", "MPO") and image.mode != "CMYK":  # which only Pillow reads
+            if NARROW_RANGE in content[:1024]:
+                return decoded_by_ffmpeg(content).reformat(format="rgb24", threads=1).to_ndarray()
             pixels = checked_jpeg(content)
             is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
             if pixels is not None and is_upright and image.mode == "RGB":
@@ -99,10 +102,15 @@ def checked_jpeg(content: bytes) -> np.ndarray | None:
     with suppress(Exception):  # kornia raises nothing more specific
         return kornia_rs.io.decode_image_jpegturbo(content, "rgb")
 
-    decoder = av.CodecContext.create("mjpeg", "r")  # FFmpeg fails only if a part is lost
+    decoded_by_ffmpeg(content)
+    return None
+
+
+def decoded_by_ffmpeg(jpeg: bytes) -> av.VideoFrame:
+    """It fails only if a part is lost."""
+    decoder = av.CodecContext.create("mjpeg", "r")
     decoder.options = {"err_detect": "explode"}
     try:
-        decoder.decode(av.Packet(content))
+        return decoder.decode(av.Packet(jpeg))[0]
     except av.FFmpegError:
         raise ValueError("it is truncated or damaged") from None
-    return None

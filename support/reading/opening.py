@@ -30,7 +30,7 @@ def open_entries(entries: Sequence[Entry], cache: FileCache | None = None) -> Op
             clip = open_clip(entry, cache, stamped)
             if not entry.text:
                 raise entry.error(f"the sentence for {entry.name} is empty")
-            if entry.text in NO_VALUE:
+            if NO_VALUE.fullmatch(entry.text):
                 raise entry.error(f"the sentence for {entry.name} is missing: it is {entry.text}")
         except UserError as error:
             opened.errors[entry] = error

@@ -13,24 +13,10 @@ from support.files import read_text
 from support.reading.times import LENGTH, OTHER_UNIT, UNSET, Column, column_of_times
 
 # What spreadsheets, pandas, R and databases write in a cell that has no value.
-NO_VALUE = {
-    "#N/A",
-    "#NV",
-    "#REF!",
-    "#NAME?",
-    "#VALUE!",
-    "N/A",
-    "NA",
-    "<NA>",
-    "nan",
-    "NaN",
-    "NULL",
-    "None",
-    "n/a",
-    "null",
-    "undefined",
-    "\\N",
-}
+NO_VALUE = re.compile(
+    r"#N/A|#NV|#[¿¡A-ZÀ-ÞА-Я0-9/_]+[!?]"  # the last is any error, such as #REF!, #DIV/0! or #NOM?
+    r"|N/A|n/a|NA|<NA>|nan|NaN|NULL|null|None|undefined|\\N"
+)
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 100  # lines
 MAX_HEADER_LENGTH = 100_000

@@ -5,7 +5,7 @@ from, and last the default. To type a flag with the value that it has anyway cha
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -107,6 +107,7 @@ def settle_evaluation[Args: TranslationOptions](
     args: Args, typed: set[str]
 ) -> tuple[Args, Checkpoint]:
     checkpoint = read_stage_2(args)
+    mention_overrides(args, typed & {"fit"}, checkpoint.header.settings)
     return inherit_data(args, typed, checkpoint), checkpoint
 
 
@@ -115,6 +116,7 @@ def settle_translation[Args: TranslationOptions](
 ) -> tuple[Args, Checkpoint]:
     """The clips to translate count as other data than the checkpoint's."""
     checkpoint = read_stage_2(args)
+    mention_overrides(args, typed & {"lang", "fit"}, checkpoint.header.settings)
     return inherit_for_other_data(args, typed, checkpoint, ["columns", "fps"]), checkpoint
 
 
@@ -174,19 +176,19 @@ def inherit_for_other_data[Args: DataOptions](
 
 
 def inherit[Args: DataOptions](
-    args: Args, typed: set[str], settings: dict[str, Any], names: Iterable[str]
+    args: Args, typed: set[str], settings: dict[str, Any], names: Collection[str]
 ) -> Args:
     """`args` with these of the settings, except for those that were typed. It names overrides."""
-    values = {}
-    for name in names:
-        if name not in settings:
-            continue
-        value = getattr(args, name)
-        if name not in typed:
-            values[name] = settings[name]
-        elif not is_same(name, value, settings[name]):
-            say(f"{flag(name, value)} overrides the checkpoint's {name} ({settings[name]}).")
+    mention_overrides(args, typed.intersection(names), settings)
+    values = {name: settings[name] for name in names if name in settings and name not in typed}
     return replace(args, **values)
+
+
+def mention_overrides(args: DataOptions, typed: set[str], settings: dict[str, Any]) -> None:
+    for name in sorted(typed & settings.keys()):
+        value = getattr(args, name)
+        if not is_same(name, value, settings[name]):
+            say(f"{flag(name, value)} overrides the checkpoint's {name} ({settings[name]}).")
 
 
 def is_same(name: str, value: Any, stored: Any) -> bool:

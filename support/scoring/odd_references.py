@@ -10,6 +10,7 @@ from support.scoring.not_words import MIN_TO_SHARE, mention_extras
 from support.scoring.pairing import Sentences
 
 MAX_RANKS = 64
+LONG_SENTENCE = 200  # words
 
 
 def mention_odd_references(references: Sentences) -> None:
@@ -17,6 +18,9 @@ def mention_odd_references(references: Sentences) -> None:
     source = references.source
     mention_extras(texts, source)
     mention_shared_words(texts, source)
+    most_words = max(len(text.split()) for text in texts)
+    if most_words > LONG_SENTENCE:
+        say(f"A sentence of {source} has {most_words} words; give each clip a line of its own.")
     if len(texts) < MIN_SENTENCES:
         return
 

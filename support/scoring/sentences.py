@@ -225,6 +225,6 @@ def as_references(sentences: Sentences) -> Sentences:
 
 
 def check_no_placeholder(texts: list[str], source: str, advice: str) -> None:
-    placeholders = tables.NO_VALUE.intersection(texts)
+    placeholders = [text for text in texts if tables.NO_VALUE.fullmatch(text)]
     if placeholders:
         raise UserError(f"{source} has {min(placeholders)} in the place of a sentence; {advice}.")
