@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.errors import UserError
-from support.reading.tables import Wanted, read_table
+from support.reading.table_header import Wanted
+from support.reading.tables import read_table
 
 ROWS = [["a.mp4", "NA"], ["b.mp4", "007"], ["c.mp4", 'so, "yes"; or | no'], ["d.mp4", "你好"]]
 

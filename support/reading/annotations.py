@@ -13,7 +13,8 @@ from support.console import say
 from support.errors import UserError, first_line
 from support.files import MAX_TEXT_BYTES
 from support.options import DataOptions
-from support.reading.tables import Columns, Wanted, column_name, read_table
+from support.reading.table_header import Columns, Wanted, column_name
+from support.reading.tables import read_table
 from support.reading.times import UNSET, seconds_in
 from support.reading.video import Span
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from support.errors import UserError
 from support.options import EvaluationOptions
-from support.reading import annotations, tables
+from support.reading import annotations, table_header, tables
+from support.reading.table_header import TableHeader, Wanted
 from support.scoring.pairing import Sentences, is_like_a_sentence, is_shuffled, place_of
 from support.splits import SPLIT_WORDS, split_named, splits_in
 
@@ -17,7 +18,7 @@ NAME_OF_GLOSSES = re.compile("gloss|orth|annotation")  # as a column has it
 NAME_OF_IDS = re.compile(r"(^|[\W_])(id|idx|index|key|name|file|filename|path|clip|sample)$|^$")
 
 
-def wanted_columns(column: str | None, args: EvaluationOptions) -> tables.Wanted:
+def wanted_columns(column: str | None, args: EvaluationOptions) -> Wanted:
     """`column` is that of the sentences, if a flag names it."""
     wanted = annotations.wanted_columns(args)
     given = annotations.parse_columns(args.columns or "")
@@ -30,15 +31,15 @@ def wanted_columns(column: str | None, args: EvaluationOptions) -> tables.Wanted
         choices += annotations.KNOWN_COLUMNS
 
     if column:  # that is enough to find the header by, so the clips need no names
-        text = tables.column_name(column)
+        text = table_header.column_name(column)
         choices.sort(key=lambda choice: choice.get("text") != text)  # first any layout that has it
         choices.append({"split": given.get("split") or "split"})
         choices = [choice | {"text": text} for choice in choices]
-    return tables.Wanted(choices, wanted.optional)
+    return Wanted(choices, wanted.optional)
 
 
-def is_table(path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions) -> bool:
-    header = tables.find_header(path, lines, wanted)
+def is_table(path: Path, lines: list[str], wanted: Wanted, args: EvaluationOptions) -> bool:
+    header = table_header.find_header(path, lines, wanted)
     if path.suffix.lower() not in TABLE_SUFFIXES:
         # A sentence may list "video, text". It has a space after the comma, and a header has not.
         return header is not None and not re.search("[,;] ", lines[header.line])
@@ -48,12 +49,12 @@ def is_table(path: Path, lines: list[str], wanted: tables.Wanted, args: Evaluati
 
 
 def read_column(
-    path: Path, lines: list[str], wanted: tables.Wanted, args: EvaluationOptions, flag: str
+    path: Path, lines: list[str], wanted: Wanted, args: EvaluationOptions, flag: str
 ) -> Sentences:
     rows = annotations.read_rows(path, wanted)
     rows = rows_of_split(rows, args.split_name, path)
 
-    header = tables.find_header(path, lines, wanted)
+    header = table_header.find_header(path, lines, wanted)
     assert header is not None  # or the rows would have been refused
     unread = tables.unread_columns(path, lines, header)
     has_other_columns = len(unread) > 0
@@ -100,7 +101,7 @@ def check_is_named_for(split: str | None, path: Path) -> None:
 
 
 def check_no_column_holds_splits(
-    path: Path, header: tables.TableHeader, unread: dict[int, list[str]]
+    path: Path, header: TableHeader, unread: dict[int, list[str]]
 ) -> None:
     """It may have any name. In a file such as test.csv, it tells of an earlier division."""
     if re.fullmatch(SPLIT_WORDS, path.stem.lower()):
@@ -126,9 +127,7 @@ def check_names_are_of_split(references: Sentences, split: str | None) -> None:
             raise UserError(f"{cause}; leave only that split's lines, or leave out the flag.")
 
 
-def check_no_row_is_repeated(
-    path: Path, header: tables.TableHeader, unread: dict[int, list[str]]
-) -> None:
+def check_no_row_is_repeated(path: Path, header: TableHeader, unread: dict[int, list[str]]) -> None:
     """Two clips may have the same sentences, but not the same id too."""
     distinct_rows = len(set(zip(*unread.values(), strict=True)))
     for i, cells in unread.items():
@@ -141,7 +140,7 @@ def check_no_row_is_repeated(
 
 
 def check_no_rival_column(
-    path: Path, header: tables.TableHeader, unread: dict[int, list[str]], flag: str
+    path: Path, header: TableHeader, unread: dict[int, list[str]], flag: str
 ) -> None:
     """In a table of results, the column `text` may be either side."""
     for i, cells in unread.items():

@@ -12,7 +12,7 @@ from support.console import say
 from support.errors import UserError
 from support.files import read_text
 from support.options import EvaluationOptions
-from support.reading import annotations, tables
+from support.reading import annotations, table_header, tables
 from support.scoring.columns import (
     TABLE_SUFFIXES,
     check_is_named_for,
@@ -124,7 +124,7 @@ def read_sentences(flag: str, args: EvaluationOptions) -> Sentences:
         return from_rows(annotations.read_labels(path), path)
 
     lines = io.StringIO(read_text(path)).readlines()
-    tables.refuse_other_formats(path, lines, "leave only the sentences, one on each line")
+    table_header.refuse_other_formats(path, lines, "leave only the sentences, one on each line")
     wanted = wanted_columns(column, args)
     if column or is_table(path, lines, wanted, args):
         return read_column(path, lines, wanted, args, flag)
