@@ -127,3 +127,8 @@ def test_no_row_is_lost_when_a_table_is_shuffled(read, order, separator):
 def test_a_second_header_in_another_order_is_refused(read):
     with pytest.raises(UserError, match="row 3 is a second header"):
         read("video,text\na.mp4,rain\ntext,video\nsnow,b.mp4\n")
+
+
+def test_rows_that_are_all_short_hide_no_part_of_a_sentence(read):
+    with pytest.raises(UserError, match="cut the sentence in train.csv row 2"):
+        read("video,text,signer,notes\na.mp4,It costs 1,000.\n")

@@ -96,8 +96,8 @@ def check_no_sentence_is_cut(rows: list[WrittenRow], header: TableHeader, headin
         if not any(cells[text + 1 :]):
             continue
         cause = f"a {separator!r} may have cut the sentence in {where}"
-        if len(cells) > len(shortest.cells):
-            raise UserError(f"{cause}, as {shortest.where} has fewer cells; {advice}.")
+        if len(shortest.cells) < max(len(cells), header.width):
+            raise UserError(f"{cause}, as {shortest.where} has too few cells; {advice}.")
 
         # Within a sentence a space follows it. Some people put one between all their cells.
         spaces_its_cells = spaced in heading or spaced + cells[text] in line
