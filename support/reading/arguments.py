@@ -11,7 +11,7 @@ from support.console import say
 from support.errors import UserError
 from support.options import DataOptions, TranslationOptions
 from support.reading import arrays
-from support.reading.clips import Entry
+from support.reading.clips import FPS_IS_UNUSED, Entry
 from support.reading.corpus import Corpus
 from support.reading.folders import names_in
 from support.reading.frame_choice import is_folder_of_clips
@@ -46,7 +46,7 @@ def entries_of_all(names: list[str], args: TranslationOptions) -> list[Entry]:
 
     has_typed_fps = args.fps is not None and "fps" not in args.inherited
     if has_typed_fps and any(entry.is_video for entry in entries):
-        say("A video is read by its own timestamps: --fps is only for folders and features.")
+        say(FPS_IS_UNUSED)
     cut = [entry for entry in entries if entry.span and entry.fps and entry.path.is_dir()]
     if cut and args.fps and not has_typed_fps:
         cause = f"{cut[0].path} is cut at {cut[0].fps:g} frames a second"

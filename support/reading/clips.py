@@ -19,6 +19,7 @@ from support.reading.video import WHOLE, Span
 ROUNDING = 0.001  # seconds, by which a time in a table or in a webm file may be off
 USUAL_FPS = 25  # for tolerances, where a clip's own rate is unknown
 MAX_HELD = 2  # frames
+FPS_IS_UNUSED = "A video is read by its own timestamps: --fps is only for folders and features."
 
 
 @dataclass(frozen=True, eq=False)

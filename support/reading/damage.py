@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import av
+import numpy as np
 
 from support.reading.video import Video
 
@@ -21,11 +22,10 @@ MAX_PADDING = 16_000  # zeros, that fill up one of a wmv's packets
 class Found(NamedTuple):
     """What a pass over all of a file's packets has found."""
 
-    frames: int
+    times: list[float]  # of the frames
     listed_frames: int  # in the file's own index
     seconds: float  # up to which any stream goes, the sound's too
     position: int  # the byte up to which any goes
-    has_pause: bool  # between two frames
 
 
 def ffmpeg_reports_loss(video: Video, warnings: str) -> bool:
@@ -51,10 +51,10 @@ def has_lost_its_end(video: Video, path: Path) -> bool:
 
 
 def has_lost_a_part(video: Video, path: Path, found: Found) -> bool:
-    if video.stream.frames and not found.frames:
+    if video.stream.frames and not found.times:
         return True
 
-    lacks_listed_frames = found.frames < found.listed_frames
+    lacks_listed_frames = len(found.times) < found.listed_frames
     match video.container.format.name.partition(",")[0]:
         case "avi":  # its last frame may be held long
             declared = video.stream.frames * float(video.stream.time_base or 0)
@@ -62,12 +62,12 @@ def has_lost_a_part(video: Video, path: Path, found: Found) -> bool:
         case "mov":  # to join a part of another codec, FFmpeg writes empty frames
             return lacks_listed_frames or has_lost_fragments(path)
         case "mxf":  # whose duration is counted in frames
-            return found.frames < (video.stream.duration or 0)
+            return len(found.times) < (video.stream.duration or 0)
         case "asf":  # FFmpeg drops the duration of a wmv file that is too small for it
-            has_hole = found.has_pause and has_zeros(path, over=MAX_PADDING)
+            has_hole = has_pause(found.times) and has_zeros(path, over=MAX_PADDING)
             return has_hole or video.container.duration is None or stops_early(video, path, found)
         case "flv":  # whose sound may be plain zeros
-            has_hole = found.has_pause and has_zeros(path, over=MAX_ZEROS)
+            has_hole = has_pause(found.times) and has_zeros(path, over=MAX_ZEROS)
             return has_hole or stops_early(video, path, found)
         case "gif" | "mpegts":
             return has_zeros(path, over=MAX_ZEROS)
@@ -95,6 +95,11 @@ def has_lost_fragments(path: Path) -> bool:
             is_fragmented = is_fragmented or name == b"moof"
             file.seek(size - 8, os.SEEK_CUR)
     return False
+
+
+def has_pause(times: list[float]) -> bool:
+    gaps = np.diff(np.sort(times))
+    return len(gaps) > 0 and bool(gaps.max() > 1.5 * np.median(gaps))
 
 
 def has_zeros(path: Path, over: int) -> bool:

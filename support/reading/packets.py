@@ -85,7 +85,8 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
             or damage.has_lost_its_end(video, path)
         )
         if span is None and not is_broken:
-            found = damage.Found(len(packets), indexed, reached, position, has_pause(packets))
+            times = [packet.time for packet in packets]
+            found = damage.Found(times, indexed, reached, position)
             is_broken = damage.has_lost_a_part(video, path, found)
         if is_broken:
             advice = "copy it again, or if it was joined from parts, let FFmpeg encode them as one"
@@ -113,11 +114,6 @@ def starts_again(packets: list[Packet]) -> bool:
             return True
         latest = max(latest, packet.time)
     return False
-
-
-def has_pause(packets: list[Packet]) -> bool:
-    gaps = np.diff(np.sort([packet.time for packet in packets]))
-    return len(gaps) > 0 and bool(gaps.max() > 1.5 * np.median(gaps))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from support.descriptions.sources import Descriptions, check_encoder, encoder_of
 from support.errors import UserError
 from support.language import Tokenizer, load_config
 from support.options import fields_of
-from support.reading.clips import Clip
+from support.reading.clips import FPS_IS_UNUSED, Clip
 from support.reading.corpus import Corpus
 from support.reading.opening import feature_width
 from support.reading.overlaps import listed_twice
@@ -86,7 +86,7 @@ def read(args: RunOptions, parent: Parent | None, with_descriptions: bool) -> Tr
         check_stage_1_reads(parent, args, own_width, extractor)
 
     if args.fps and all(clip.is_video for clip in clips):
-        say("A video is read by its own timestamps: --fps is only for folders and features.")
+        say(FPS_IS_UNUSED)
     twice = listed_twice(clips)
     if twice:
         say(f"{len(twice)} clips are listed twice, such as {twice[0]}.")

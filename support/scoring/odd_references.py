@@ -78,7 +78,7 @@ def mention_repeats(texts: list[str], source: str) -> None:
 
 def count_padding(texts: list[str]) -> int:
     """A sampler deals the clips to the ranks in turn, and fills the last round with the first."""
-    if Counter(texts)[texts[0]] != 2:
+    if texts.count(texts[0]) != 2:
         return 0
     for parts in range(1, MAX_RANKS + 1):  # the ranks' files, if the lines were joined from those
         length, rest = divmod(len(texts), parts)
