@@ -8,6 +8,7 @@ import pytest
 from helpers import SHARED, batches, needs_shared, open_clips
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from test_footage import numbers, record
 
 from benchmarks import synthetic
@@ -229,13 +230,43 @@ def test_the_shared_cases():
 
 @pytest.mark.parametrize("name", ["a.wmv", "b.flv", "a.mxf"])
 def test_a_hole_in_the_middle_is_refused(tmp_path, name):
-    def noise(t):
-        return np.random.default_rng(t).integers(256, size=(32, 64, 3), dtype=np.uint8)
-
-    path = record(tmp_path / name, range(200), codec=CODECS[name], frame=noise, g="1")
+    path = record(tmp_path / name, range(200), codec=CODECS[name], frame=static, g="1")
     assert len(pixels_of(path)) == 200
     content = bytearray(path.read_bytes())
     content[2**16 : 2**16 + 2**15] = bytes(2**15)
     path.write_bytes(content)
     with pytest.raises(UserError, match="damaged"):
         open_clips([path])
+
+
+def static(t):
+    return np.random.default_rng(t).integers(256, size=(32, 64, 3), dtype=np.uint8)
+
+
+def recorded_static(path):
+    """40 frames that do not compress, so that most of the file is theirs."""
+    if path.suffix == ".gif":
+        first, *rest = [Image.fromarray(static(t)) for t in range(40)]
+        first.save(path, save_all=True, append_images=rest, duration=40)
+    else:
+        record(path, range(40), codec=CODECS[path.name], frame=static, g="1", b="4M")
+    assert len(pixels_of(path)) == 40
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("name", ["a.wmv", "a.gif", "a.flv"])
+@pytest.mark.parametrize("filling", [b"", bytes(6000)], ids=["cut out", "zeros"])
+def test_a_small_lost_part_is_refused_wherever_it_is(tmp_path, name, filling):
+    whole = recorded_static(tmp_path / name)
+    for start in np.random.default_rng(0).integers(2000, len(whole) - 16_000, size=8):
+        (tmp_path / name).write_bytes(whole[:start] + filling + whole[start + 6000 :])
+        with pytest.raises(UserError, match="damaged"):
+            pixels_of(tmp_path / name)
+
+
+def test_a_wmv_must_have_just_the_packets_that_it_declares(tmp_path):
+    whole = recorded_static(tmp_path / "a.wmv")
+    for content in (whole[:-2000], whole + whole):
+        (tmp_path / "a.wmv").write_bytes(content)
+        with pytest.raises(UserError, match="damaged"):
+            open_clips([tmp_path / "a.wmv"])

@@ -1,7 +1,6 @@
 """Signs that a video's file has lost a part. FFmpeg often passes over that in silence."""
 
 import mmap
-import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -9,14 +8,19 @@ from typing import NamedTuple
 import av
 import numpy as np
 
+from support.reading import structure
 from support.reading.video import Video
 
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
-# Two for a damaged webm, one for a damaged ogv, and one for two joined mp4s.
-DAMAGE_WARNINGS = "invalid as first byte|exceeds containing master|CRC mismatch|duplicated MOOV"
+DAMAGE_WARNINGS = (
+    "invalid as first byte|exceeds containing master"  # webm
+    "|CRC mismatch"  # ogv
+    "|duplicated MOOV"  # two joined mp4s
+    "|Packet mismatch"  # flv
+    "|packet_obj_size|asf skip"  # wmv
+)
 MAX_OGG_PAGE = 2**16  # bytes
 MAX_ZEROS = 4095  # in a row. A failed copy leaves whole blocks of them.
-MAX_PADDING = 16_000  # zeros, that fill up one of a wmv's packets
 
 
 class Found(NamedTuple):
@@ -60,17 +64,18 @@ def has_lost_a_part(video: Video, path: Path, found: Found) -> bool:
             declared = video.stream.frames * float(video.stream.time_base or 0)
             return found.seconds < declared - 0.1 and lacks_listed_frames
         case "mov":  # to join a part of another codec, FFmpeg writes empty frames
-            return lacks_listed_frames or has_lost_fragments(path)
+            return lacks_listed_frames or not structure.mp4_is_whole(path)
         case "mxf":  # whose duration is counted in frames
             return len(found.times) < (video.stream.duration or 0)
-        case "asf":  # FFmpeg drops the duration of a wmv file that is too small for it
-            has_hole = has_pause(found.times) and has_zeros(path, over=MAX_PADDING)
-            return has_hole or video.container.duration is None or stops_early(video, path, found)
+        case "asf":
+            return not structure.wmv_is_whole(path)
+        case "gif":
+            return not structure.gif_is_whole(path)
         case "flv":  # whose sound may be plain zeros
-            has_hole = has_pause(found.times) and has_zeros(path, over=MAX_ZEROS)
+            has_hole = has_pause(found.times) and has_zeros(path)
             return has_hole or stops_early(video, path, found)
-        case "gif" | "mpegts":
-            return has_zeros(path, over=MAX_ZEROS)
+        case "mpegts":
+            return has_zeros(path)
     return False
 
 
@@ -81,30 +86,14 @@ def stops_early(video: Video, path: Path, found: Found) -> bool:
     return found.seconds < declared - 0.5 or size - found.position > max(size / 4, 4096)
 
 
-def has_lost_fragments(path: Path) -> bool:
-    """An mp4 is a row of boxes, each with its size and name. A recorder's has many fragments."""
-    is_fragmented = False
-    with path.open("rb") as file:
-        while len(header := file.read(8)) == 8:
-            size = int.from_bytes(header[:4])
-            name = header[4:]
-            if not name.isalnum():  # no box starts here. In other mp4s that may be a camera's data.
-                return is_fragmented
-            if size < 8:  # a mark for the last box, or for one of over 4 GB
-                break
-            is_fragmented = is_fragmented or name == b"moof"
-            file.seek(size - 8, os.SEEK_CUR)
-    return False
-
-
 def has_pause(times: list[float]) -> bool:
     gaps = np.diff(np.sort(times))
     return len(gaps) > 0 and bool(gaps.max() > 1.5 * np.median(gaps))
 
 
-def has_zeros(path: Path, over: int) -> bool:
+def has_zeros(path: Path) -> bool:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(bytes(over + 1)) >= 0
+        return content.find(bytes(MAX_ZEROS + 1)) >= 0
 
 
 def last_bytes(path: Path, count: int) -> bytes:

@@ -1,0 +1,79 @@
+"""Three formats whose structure shows a lost part, which FFmpeg passes over to find the next."""
+
+import os
+import struct
+from pathlib import Path
+from typing import BinaryIO
+from uuid import UUID
+
+# A wmv file consists of objects, each of which starts with such an id.
+FILE_PROPERTIES = UUID("8CABDCA1-A947-11CF-8EE4-00C00C205365").bytes_le
+DATA = UUID("75B22636-668E-11CF-A6D9-00AA0062CE6C").bytes_le
+
+
+def mp4_is_whole(path: Path) -> bool:
+    """An mp4 is a row of boxes, each with its size and name. A recorder's has many fragments."""
+    is_fragmented = False
+    with path.open("rb") as file:
+        while len(header := file.read(8)) == 8:
+            size = int.from_bytes(header[:4])
+            name = header[4:]
+            if not name.isalnum():  # no box starts here. In other mp4s that may be a camera's data.
+                return not is_fragmented
+            if size < 8:  # a mark for the last box, or for one of over 4 GB
+                break
+            is_fragmented = is_fragmented or name == b"moof"
+            file.seek(size - 8, os.SEEK_CUR)
+    return True
+
+
+def wmv_is_whole(path: Path) -> bool:
+    """Its header says how many packets follow. They have one size, and none starts with zeros."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(24)[16:], "little")
+        header = file.read(min(header_size, size) - 24)
+        properties = header.partition(FILE_PROPERTIES)[2]
+        if len(properties) < 80 or not file.read(50).startswith(DATA):
+            return False
+
+        # Each x is a byte that is passed over.
+        packets, flags, packet_size = struct.unpack_from("<40x Q 24x I I", properties)
+        is_streamed = flags & 1
+        if is_streamed and packet_size:  # it declares no length
+            packets = (size - file.tell()) // packet_size
+        for _ in range(packets):
+            packet = file.read(packet_size)
+            if len(packet) < packet_size or not any(packet[:2]):
+                return False
+        return FILE_PROPERTIES not in file.read()  # as it is if a second file was joined on
+
+
+def gif_is_whole(path: Path) -> bool:
+    """A GIF is a row of blocks, each of which starts with a sign for its kind."""
+    with path.open("rb") as file:
+        file.seek(10)
+        skip_colour_table(file, then_skip=2)
+        while True:
+            sign = file.read(1)
+            if sign == b"\0":  # some programs end a block twice
+                sign = file.read(1)
+
+            if sign == b"!":  # an extension, such as a frame's delay
+                file.seek(1, os.SEEK_CUR)
+            elif sign == b",":  # a picture
+                file.seek(8, os.SEEK_CUR)
+                skip_colour_table(file, then_skip=1)
+            else:
+                return sign == b";"  # the end
+
+            # The block's content is in pieces, each after a byte with its size.
+            while size := int.from_bytes(file.read(1)):
+                file.seek(size, os.SEEK_CUR)
+
+
+def skip_colour_table(file: BinaryIO, then_skip: int) -> None:
+    """The next byte says whether there is one, and of how many colours."""
+    flags = int.from_bytes(file.read(1))
+    colours = 2 << (flags & 7) if flags & 128 else 0
+    file.seek(3 * colours + then_skip, os.SEEK_CUR)
