@@ -228,6 +228,10 @@ def test_the_shared_cases():
         assert len(left_edges(frame)) == 1
 
 
+def static(t):
+    return np.random.default_rng(t).integers(256, size=(32, 64, 3), dtype=np.uint8)
+
+
 @pytest.mark.parametrize("name", ["a.wmv", "b.flv", "a.mxf"])
 def test_a_hole_in_the_middle_is_refused(tmp_path, name):
     path = record(tmp_path / name, range(200), codec=CODECS[name], frame=static, g="1")
@@ -237,10 +241,6 @@ def test_a_hole_in_the_middle_is_refused(tmp_path, name):
     path.write_bytes(content)
     with pytest.raises(UserError, match="damaged"):
         open_clips([path])
-
-
-def static(t):
-    return np.random.default_rng(t).integers(256, size=(32, 64, 3), dtype=np.uint8)
 
 
 def recorded_static(path):

@@ -91,6 +91,7 @@ def test_references_without_names_may_follow_the_other_system(tmp_path, capsys):
         ([f"sos {text}" for text in MANY], "have 'sos', and none of the references"),
         ([text.replace("ü", "") for text in MANY], "of the references have 'ü', and none"),
         ([text if len(text) < 48 else f"{text[:44]}..." for text in MANY], "have '…'"),
+        (MANY[:25] + [""] * 15, "no translation for 15 of the 40"),
         (MANY[::-1], "no better than others"),
         (MANY[:10] + MANY[20:30] + MANY[10:20] + MANY[30:], "matches other references"),
         (MANY[:30] + MANY[31:38] + [MANY[0]] + MANY[38:], "From about sentence 31"),

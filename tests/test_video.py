@@ -200,6 +200,21 @@ def test_an_unclear_order_is_refused(tmp_path):
         read(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["{}.png", "frame_{}.png", "t={}.png"])
+def test_negative_numbers_are_not_read_backwards(tmp_path, name):
+    for t in (-3, -2, -1):
+        Image.fromarray(BASE).save(tmp_path / name.format(t))
+    with pytest.raises(UserError, match="may be negative"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["frame-{}.png", "-7fQ_{}.png", "take - {}.png"])
+def test_a_dash_that_divides_a_name_is_no_minus(tmp_path, name):
+    for t in (1, 2, 3):
+        Image.fromarray(BASE).save(tmp_path / name.format(t))
+    assert len(read(tmp_path)) == 3
+
+
 def test_full_shared_memory_is_an_error_and_drops_no_clip(tmp_path, monkeypatch):
     def full(tensor):
         raise RuntimeError("No space left on device")

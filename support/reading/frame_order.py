@@ -13,6 +13,7 @@ from support.errors import UserError
 from support.reading.frame_choice import INTEGER, frame_names
 
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+NEGATIVE = re.compile(r"(?:^|[_= ])-[0-9]+")
 # A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
 TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d\D\d\d?|\d{8}\D?\d{6}\D\d+)\.\w+$")
 # The last value before a counter, a month, an hour, a day, a minute or a clock starts again.
@@ -34,6 +35,7 @@ def frame_files(folder: Path) -> list[str]:
     if len(names) > 1:
         # The first number of every name, then the second of every name, and so on.
         columns = list(zip(*[numbers[name] for name in names], strict=True))
+        check_count_has_no_sign(folder, names)
         check_decimals_agree(folder, names)
         check_numbers_differ(folder, names, numbers)
         check_last_number_is_whole(folder, names)
@@ -50,6 +52,12 @@ def integers_in(name: str) -> list[int]:
 
 def decimals_in(name: str) -> list[Decimal]:
     return [Decimal(digits) for digits in DECIMAL.findall(name)]
+
+
+def check_count_has_no_sign(folder: Path, names: list[str]) -> None:
+    """In frame-3.png the dash divides the name. In frame_-3.png it may be a minus."""
+    if NEGATIVE.findall(names[0]) != NEGATIVE.findall(names[-1]):
+        raise UserError(f"the numbers in {folder} may be negative ({names[0]}); {RENUMBER}.")
 
 
 def check_decimals_agree(folder: Path, names: list[str]) -> None:

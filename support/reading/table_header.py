@@ -111,6 +111,8 @@ def check_header(path: Path, header: TableHeader) -> None:
 
 def check_no_row_is_above(path: Path, lines: list[str], header: TableHeader) -> None:
     """A title may stand there. But `sort` and `shuf` move the header down among the rows."""
+    if header.line == 0:
+        return
     separator = header.separator
     below = [line for line in lines[header.line + 1 :] if line.strip()]
     rows_may_be_spaced = not below or any(is_spaced(line, separator) for line in below)

@@ -42,6 +42,9 @@ def check_period_can_be_added(texts: list[str], source: str) -> None:
 
 def mention_doubts(hypotheses: list[str], references: list[str], source: str) -> None:
     """A system's faults can look like these, and its score is then right. So none is refused."""
+    empty = hypotheses.count("")
+    if empty:
+        say(f"{source} has no translation for {empty} of the {len(hypotheses)} references.")
     mention_spacing(hypotheses, references, source)
     mention_spelling(hypotheses, references, source)
 

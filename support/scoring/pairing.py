@@ -119,10 +119,9 @@ def check_order_is_safe(hypotheses: Sentences, references: Sentences) -> None:
     may_both_have_names = all(side.names or side.may_have_names for side in sides)
     if may_both_have_names and hypotheses.source != references.source:
         nameless = references if hypotheses.names else hypotheses
-        advice = (
-            "give --columns video= and that column's name, or pair the rows in order with video="
-        )
-        raise UserError(f"{nameless.source} has no known column of clip names; {advice} alone.")
+        cause = f"{nameless.source} has no known column of clip names"
+        by_name = "call that column video, or give its name as in --columns video=id"
+        raise UserError(f"{cause}; {by_name}. To pair the rows in order, give --columns video=.")
 
     for side in sides:
         check_names_are_no_sentences(side)
