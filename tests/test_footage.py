@@ -644,7 +644,12 @@ def test_a_range_in_an_avi_starts_at_its_own_frame(tmp_path, codec, b_frames):
 
 @pytest.mark.parametrize(
     "kept, last",
-    [([*range(12), *range(30, 40)], "11.png"), (range(0, 90, 5), None), ([1, 2, 4, 5], None)],
+    [
+        ([*range(12), *range(30, 40)], "11.png"),
+        ([1, 2, 4, 5], "2.png"),
+        (range(0, 90, 5), None),
+        ([0, 33, 67, 100], None),
+    ],
 )
 def test_a_leap_in_the_frames_numbers_is_named_once(tmp_path, capsys, kept, last):
     for t in kept:

@@ -90,7 +90,7 @@ def test_references_without_names_may_follow_the_other_system(tmp_path, capsys):
         ([text.replace("ü", "?") for text in MANY], "have '?', and none of the references"),
         ([f"sos {text}" for text in MANY], "have 'sos', and none of the references"),
         ([text.replace("ü", "") for text in MANY], "of the references have 'ü', and none"),
-        ([text if len(text) < 48 else f"{text[:44]}..." for text in MANY], "have '…'"),
+        ([f"{text}..." if n % 4 == 1 else text for n, text in enumerate(MANY)], "have '…'"),
         (MANY[:25] + [""] * 15, "no translation for 15 of the 40"),
         (MANY[::-1], "no better than others"),
         (MANY[:10] + MANY[20:30] + MANY[10:20] + MANY[30:], "matches other references"),
@@ -497,3 +497,23 @@ def test_a_name_may_have_its_accent_written_apart(tmp_path, capsys):
 @pytest.mark.parametrize("error", ["#ERROR!", "#DIV/0!", "#¿NOMBRE?", "#ЗНАЧ!"])
 def test_any_error_of_a_spreadsheet_is_no_sentence(tmp_path, error):
     assert error in refusal(evaluate, *flags_for(tmp_path, MANY, [*MANY[:-1], error]))
+
+
+@pytest.mark.parametrize("mark", ["<unk>", "<UNK>", "[UNK]", "⁇"])
+def test_unknown_words_never_match_each_other(tmp_path, mark):
+    decoded = [MANY[0].replace(MANY[0].split()[3], mark), *MANY[1:]]
+    assert "not decoded tokens" in refusal(evaluate, *flags_for(tmp_path, decoded, decoded))
+
+
+def test_sentences_that_were_cut_off_in_print_are_refused(tmp_path):
+    cut = [text if len(text) <= 47 else f"{text[:44]}..." for text in MANY]
+    for sides in ((cut, cut), (cut, MANY), (MANY, cut)):
+        assert "cut off at 47 characters" in refusal(evaluate, *flags_for(tmp_path, *sides))
+
+
+def test_files_that_were_sorted_each_on_its_own_are_named(tmp_path, capsys):
+    hypotheses = [text.rpartition(" ")[0] for text in MANY]
+    call(evaluate, *flags_for(tmp_path, hypotheses, MANY))
+    assert "alphabetical" not in capsys.readouterr().err
+    call(evaluate, *flags_for(tmp_path, sorted(hypotheses), sorted(MANY)))
+    assert "alphabetical" in capsys.readouterr().err

@@ -231,7 +231,6 @@ def test_what_is_not_words_is_refused_and_named(flags, line, seen):
         "well, ",
         "20 degrees, ",
         "at 10:30 ",
-        "<unk> ",
         '"yes", ',
         "1.5 m ",
     ],

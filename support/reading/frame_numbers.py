@@ -7,8 +7,8 @@ import numpy as np
 
 from support.errors import UserError
 from support.reading.frame_choice import INTEGER
-from support.reading.frame_order import MAX_LEAP
 
+GAP = 1.5  # times the usual step. Rounded times, such as 0, 33, 67, differ by less.
 MIN_AGE = 0.02  # seconds between two extractions into one folder
 
 
@@ -31,7 +31,7 @@ def doubt_about(folder: Path, paths: list[str]) -> str | None:
     order = counter.argsort()
 
     steps = np.diff(counter[order])
-    if steps.max() > MAX_LEAP * np.median(steps):
+    if steps.max() > GAP * np.median(steps):
         name = names[order[steps.argmax()]]
         return f"The numbers of the frames in {folder} leap after {name}, so some may be missing"
 
@@ -62,7 +62,7 @@ def check_evenly_numbered(paths: list[str]) -> None:
 
     steps = np.diff(counter)
     even = np.linspace(counter[0], counter[-1], len(counter))
-    skips = steps.max() > 1.5 * steps.min()  # rounded times, such as 0, 33, 67, differ by less
+    skips = steps.max() > GAP * steps.min()
     drifts = np.abs(counter - even).max() > steps.max()
     if skips or drifts:
         last_before_gap = paths[steps.argmax()]

@@ -1,6 +1,7 @@
 """Signs that two files of sentences do not belong together, though each is fine on its own."""
 
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -11,6 +12,7 @@ from support.scoring.spelling import mention_spacing, mention_spelling
 from support.scoring.text import UNSPACED, normalise
 
 MIN_SENTENCES = 20  # fewer show nothing by their shares
+MIN_SORTED = 8  # different sentences. So many are in order by chance once in 40,000 times.
 SAMPLE = 200  # the last sentences, for the slower checks. A line lost anywhere shifts those.
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
 SENTENCE_ENDS = (".", "!", "?")  # which a title or a header lacks
@@ -47,6 +49,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
         say(f"{source} has no translation for {empty} of the {len(hypotheses)} references.")
     mention_spacing(hypotheses, references, source)
     mention_spelling(hypotheses, references, source)
+    mention_sorted(hypotheses, references, source)
 
     ours = [words_of(text) for text in hypotheses]
     theirs = [words_of(text) for text in references]
@@ -61,6 +64,16 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_foreign_piece(their_shares, our_shares, "the references", source)
     mention_copied_line(hypotheses, references, theirs, source)
     mention_misplaced(ours[-SAMPLE:], theirs[-SAMPLE:], source)
+
+
+def mention_sorted(hypotheses: list[str], references: list[str], source: str) -> None:
+    """If each file was sorted on its own, the lines are alike, and yet not each other's."""
+    if len(set(hypotheses)) < MIN_SORTED or hypotheses == references:
+        return
+    lower = [text.lower() for text in hypotheses]
+    letters = [re.sub(r"\W", "", text) for text in lower]  # as `sort` compares them in many locales
+    if any(texts == sorted(texts) for texts in (hypotheses, lower, letters)):
+        say(f"The sentences of {source} are in alphabetical order; check the order of its lines.")
 
 
 def mention_shift(ours: list[set[str]], theirs: list[set[str]], source: str) -> None:

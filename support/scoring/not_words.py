@@ -81,6 +81,7 @@ CODES = [
     r"[A-Za-z]√[^\s\d]",  # S√ºden, as Excel on a Mac reads "Süden"
 ]
 CODE = re.compile("|".join(CODES))
+UNKNOWN_WORD = re.compile(r"(?i)<unk>|\[unk\]|⁇")  # what a tokenizer writes for one that it lacks
 OLD_ENCODINGS = ("cp1252", "latin-1", "cp850")  # in Mac Roman, "l’école" would pass for UTF-8
 
 
@@ -155,10 +156,27 @@ def line_numbers(lines: list[str]) -> list[str]:
     return numbers
 
 
+def check_no_word_is_unknown(references: list[str], source: str) -> None:
+    """A model may write <unk>. In a reference it would match that, whatever word it stands for."""
+    for text in references:
+        if match := UNKNOWN_WORD.search(text):
+            cause = f"{source} has {match[0]} in the place of a word, in {text[:60]!r}"
+            raise UserError(f"{cause}; give the annotation's own sentences, not decoded tokens.")
+
+
+def check_none_is_cut_short(texts: list[str], source: str) -> None:
+    """pandas prints long sentences up to one width, and then three dots."""
+    width = max(len(text) for text in texts)
+    cut = {text for text in texts if len(text) == width and text.endswith(("...", "…"))}
+    if len(cut) > 1:
+        cause = f"the sentences of {source} are cut off at {width} characters"
+        raise UserError(f"{cause}, as {min(cut)[-60:]!r} is; save them whole.")
+
+
 def check_no_wrapper(references: list[str], source: str) -> None:
     """A mark such as <sos> or <|im_end|> is known by being at one end of every sentence."""
     for shared in shared_ends(references):
-        if re.search(r"[][<>{}()|\\]", shared.replace("<unk>", "")):
+        if re.search(r"[][<>{}()|\\]", shared):
             cause = f"every sentence of {source} starts or ends with {shared.strip()!r}"
             raise UserError(f"{cause}; remove that from both sides, as it would count as matching.")
 

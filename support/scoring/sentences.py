@@ -31,7 +31,9 @@ from support.scoring.mismatches import (
 from support.scoring.not_words import (
     LABEL,
     check_no_codes,
+    check_no_word_is_unknown,
     check_no_wrapper,
+    check_none_is_cut_short,
     check_only_words,
     codes_in,
     mention_extras,
@@ -57,7 +59,9 @@ SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     """The hypotheses of --hyp, in the order of the references, and the references of --ref."""
     references = as_references(read_sentences("ref", args))
+    check_no_word_is_unknown(references.texts, references.source)
     check_no_wrapper(references.texts, references.source)
+    check_none_is_cut_short(references.texts, references.source)
     if args.period:
         check_period_can_be_added(references.texts, references.source)
     hypotheses = read_sentences("hyp", args)
@@ -86,6 +90,7 @@ def in_order_of(
     """The hypothesis for each reference, among those that were found in the file of this flag."""
     texts = paired(found, references)
     check_no_placeholder(texts, found.source, "leave it empty, if there is no translation")
+    check_none_is_cut_short(texts, found.source)
 
     # A table of results often has the references too, and those would score 100.
     is_same_file = bool(args.ref) and Path(found.source).samefile(str(args.ref))
