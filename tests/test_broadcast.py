@@ -270,3 +270,16 @@ def test_a_wmv_must_have_just_the_packets_that_it_declares(tmp_path):
         (tmp_path / "a.wmv").write_bytes(content)
         with pytest.raises(UserError, match="damaged"):
             open_clips([tmp_path / "a.wmv"])
+
+
+@pytest.mark.parametrize("name", ["a.wmv", "a.gif"])
+def test_a_damaged_header_gives_frames_or_a_message(tmp_path, name):
+    whole = recorded_static(tmp_path / name)
+    for start in range(0, 140, 4):
+        (tmp_path / name).write_bytes(whole[:start] + bytes(4) + whole[start + 4 :])
+        try:
+            [clip] = open_clips([tmp_path / name])
+        except UserError as error:
+            assert name in str(error)
+        else:
+            assert clip.frames == 40

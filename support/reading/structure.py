@@ -32,7 +32,8 @@ def wmv_is_whole(path: Path) -> bool:
     size = path.stat().st_size
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(24)[16:], "little")
-        header = file.read(min(header_size, size) - 24)
+        file.seek(0)
+        header = file.read(min(header_size, size))
         properties = header.partition(FILE_PROPERTIES)[2]
         if len(properties) < 80 or not file.read(50).startswith(DATA):
             return False
