@@ -517,3 +517,30 @@ def test_files_that_were_sorted_each_on_its_own_are_named(tmp_path, capsys):
     assert "alphabetical" not in capsys.readouterr().err
     call(evaluate, *flags_for(tmp_path, sorted(hypotheses), sorted(MANY)))
     assert "alphabetical" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "hypotheses, references, doubt",
+    [
+        (MANY + MANY[-1:] * 3, MANY + MANY[-1:] * 3, "ends with the same sentence 4 times"),
+        ([MANY[0] + " <pad>" * 99, *MANY[1:]], MANY, "have a code such as '<pad>'"),
+        (MANY, [text[:45] for text in MANY], "of the references have 45 characters"),
+        ([text[:45] for text in MANY], MANY, "hyp.txt have 45 characters"),
+    ],
+)
+def test_what_a_batch_or_a_column_did_is_named(tmp_path, capsys, hypotheses, references, doubt):
+    call(evaluate, *flags_for(tmp_path, hypotheses, references))
+    assert doubt in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "texts, kind",
+    [
+        ([" ".join(text.replace(" ", "")) for text in MANY], "pieces of words"),
+        ([f"“{text}”" for text in MANY], "quotes"),
+        ([f"„{text}“" for text in MANY], "quotes"),
+        ([f"`{text}`" for text in MANY], "quotes"),
+    ],
+)
+def test_single_letters_and_curly_quotes_never_count_as_matches(tmp_path, texts, kind):
+    assert f"hold {kind}" in refusal(evaluate, *flags_for(tmp_path, texts, texts))

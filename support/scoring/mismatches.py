@@ -13,6 +13,7 @@ from support.scoring.text import UNSPACED, normalise
 
 MIN_SENTENCES = 20  # fewer show nothing by their shares
 MIN_SORTED = 8  # different sentences. So many are in order by chance once in 40,000 times.
+MIN_CUT = 4  # different sentences
 SAMPLE = 200  # the last sentences, for the slower checks. A line lost anywhere shifts those.
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
 SENTENCE_ENDS = (".", "!", "?")  # which a title or a header lacks
@@ -58,6 +59,9 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     if len(references) < MIN_SENTENCES:
         return
 
+    mention_one_width(hypotheses, source)
+    mention_one_width(references, "the references")
+
     our_shares = share_of_lines(hypotheses)
     their_shares = share_of_lines(references)
     mention_foreign_piece(our_shares, their_shares, source, "the references")
@@ -74,6 +78,16 @@ def mention_sorted(hypotheses: list[str], references: list[str], source: str) ->
     letters = [re.sub(r"\W", "", text) for text in lower]  # as `sort` compares them in many locales
     if any(texts == sorted(texts) for texts in (hypotheses, lower, letters)):
         say(f"The sentences of {source} are in alphabetical order; check the order of its lines.")
+
+
+def mention_one_width(texts: list[str], source: str) -> None:
+    """Long sentences are rare. If the longest are the most common, a column has cut them off."""
+    lengths = Counter(len(text) for text in set(texts))
+    width = max(lengths)
+    longest = lengths.pop(width)
+    if longest >= MIN_CUT and longest > max(lengths.values(), default=0):
+        cause = f"{longest} sentences of {source} have {width} characters, and none has more"
+        say(f"{cause}; check that they were not cut off.")
 
 
 def mention_shift(ours: list[set[str]], theirs: list[set[str]], source: str) -> None:

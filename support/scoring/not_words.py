@@ -29,11 +29,14 @@ PATTERNS = {
     "pieces of words": [
         r"▁\S*",  # ▁Hel lo
         r"\S*@@ | ##\w+",  # Hel@@ lo, or Hel ##lo
+        # W i n d y d a y, in Latin, Greek or Cyrillic. A poor model may write "a a a a".
+        r"(?<!\S)((?P<letter>[A-Za-zÀ-ӿ]) (?!(?P=letter))){7}",
     ],
     "quotes or JSON": [
         r"""^[\[{](\s*["'{\[].*)?$""",  # {"id": 1, ...
         r"^[\]}],?$",  # },
         r"""^b?["'].*["'],?$""",  # "a whole line in quotes",
+        r"^[“„‘«»`「].*[”“’»«`」]$",  # “the same, from a word processor”
         r'^"[^"]*":',  # "key": ...
         r"""^\(["'].*\)$""",  # ('a tuple',)
     ],
@@ -138,6 +141,11 @@ def check_only_words(texts: list[str], path: Path) -> None:
 
 def mention_extras(texts: list[str], source: str) -> None:
     """On fewer lines, or in a table, they may belong to the sentences."""
+    codes = codes_in(texts)
+    if codes:
+        cause = f"{len(codes)} of the sentences of {source} have a code such as {codes[0][:60]!r}"
+        say(f"{cause}; that is scored as words.")
+        return
     for kind, examples in extras_in(texts).items():
         if len(examples) > max(1, len(texts) / 20):
             cause = f"{len(examples)} sentences of {source} seem to hold {kind}"

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import Counter
+from itertools import groupby
 
 from support.console import say
 from support.scoring.mismatches import MIN_SENTENCES, SENTENCE_ENDS, words_of
@@ -63,6 +64,12 @@ def mention_repeats(texts: list[str], source: str) -> None:
     if count:
         cause = f"{source} has {count} of its first sentences again"
         say(f"{cause}, where a sampler for several GPUs would repeat them; {advice}.")
+        return
+
+    # Such as a last batch that was filled up with its last clip.
+    *earlier_runs, last_run = [len(list(run)) for _, run in groupby(texts)]
+    if last_run > max(earlier_runs):
+        say(f"{source} ends with the same sentence {last_run} times; {advice}.")
         return
 
     # Such as the start of a file, which a restarted script has written again.
