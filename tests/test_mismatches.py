@@ -544,3 +544,14 @@ def test_what_a_batch_or_a_column_did_is_named(tmp_path, capsys, hypotheses, ref
 )
 def test_single_letters_and_curly_quotes_never_count_as_matches(tmp_path, texts, kind):
     assert f"hold {kind}" in refusal(evaluate, *flags_for(tmp_path, texts, texts))
+
+
+def test_two_tables_without_names_are_paired_if_both_list_the_references(tmp_path, capsys):
+    for name in ("a.csv", "b.csv"):
+        write_rows(tmp_path / name, ("ours", "true"), *zip(MANY, MANY, strict=True))
+    hyp = ["--hyp", tmp_path / "a.csv", "--hyp-column", "ours"]
+    ref = ["--ref", tmp_path / "b.csv", "--ref-column", "true"]
+    assert scored(capsys, "--json", *hyp, *ref)["bleu4"] == pytest.approx(100)
+
+    write_rows(tmp_path / "b.csv", ("ours", "true"), *zip(MANY, MANY[::-1], strict=True))
+    assert "no known column of clip names" in refusal(evaluate, *hyp, *ref)

@@ -80,7 +80,7 @@ def read_column(
         from_rows(rows, path),
         column=header.columns["text"],
         has_split_column="split" in header.positions,
-        has_other_columns=has_other_columns,
+        other_columns=tuple(unread.values()),
         may_have_names=has_other_columns and not is_by_order,
         has_shuffled_column=not is_by_order and any(is_shuffled(cells) for cells in counters),
     )

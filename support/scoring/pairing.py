@@ -27,7 +27,7 @@ class Sentences:
     translated_as: list[str] | None = None  # for references: the names in --hyp, in its order
     column: str | None = None  # that of the sentences, if the file is a table
     has_split_column: bool = False
-    has_other_columns: bool = False  # which were not read
+    other_columns: tuple[list[str], ...] = ()  # the cells of each that has no role
     may_have_names: bool = False  # in one of those
     has_shuffled_column: bool = False  # one of those numbers the rows, out of order
 
@@ -117,7 +117,8 @@ def check_order_is_safe(hypotheses: Sentences, references: Sentences) -> None:
     """Before pairing by line, refuse the signs that the lines may be in another order."""
     sides = (hypotheses, references)
     may_both_have_names = all(side.names or side.may_have_names for side in sides)
-    if may_both_have_names and hypotheses.source != references.source:
+    lists_the_references = references.texts in hypotheses.other_columns  # which proves the order
+    if may_both_have_names and hypotheses.source != references.source and not lists_the_references:
         nameless = references if hypotheses.names else hypotheses
         cause = f"{nameless.source} has no known column of clip names"
         by_name = "call that column video, or give its name as in --columns video=id"

@@ -95,7 +95,7 @@ def in_order_of(
     # A table of results often has the references too, and those would score 100.
     is_same_file = bool(args.ref) and Path(found.source).samefile(str(args.ref))
     is_same_column = is_same_file and found.column and found.column == references.column
-    is_unasked = found.has_other_columns and not getattr(args, f"{flag}_column")
+    is_unasked = found.other_columns and not getattr(args, f"{flag}_column")
     copies = sum(text == other for text, other in zip(texts, references.texts, strict=True))
     if is_same_column or (is_unasked and copies > len(texts) / 2):
         cause = f"the column {found.column} of {found.source} seems to hold the references"
