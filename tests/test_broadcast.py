@@ -1,6 +1,7 @@
 """Video from phones, browsers, television and archives."""
 
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -9,7 +10,7 @@ from helpers import SHARED, batches, needs_shared, open_clips
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from test_footage import numbers, record
+from test_footage import numbers, record, remux
 
 from benchmarks import synthetic
 from model import Config
@@ -283,3 +284,20 @@ def test_a_damaged_header_gives_frames_or_a_message(tmp_path, name):
             assert name in str(error)
         else:
             assert clip.frames == 40
+
+
+@pytest.mark.parametrize("name, codec", [("a.mp4", "libx264"), ("a.webm", "libvpx")])
+def test_a_clip_that_starts_between_key_frames_is_refused(tmp_path, name, codec):
+    whole = record(tmp_path / name, range(100), codec=codec, g="20", bf="0", sc_threshold="0")
+    cut = remux(whole, tmp_path / f"cut_{name}", lambda packets: packets[5:])
+    for span in (None, (0, 2)):
+        with pytest.raises(UserError, match="its first 15 cannot be decoded"):
+            open_clips([cut], span=span)
+    assert numbers(*open_clips([cut], span=(0.8, 1.2))) == list(range(25, 35))
+
+
+def test_an_avi_from_a_pipe_declares_no_length(tmp_path):
+    with (tmp_path / "a.avi").open("wb") as file:
+        pipe = SimpleNamespace(name="a.avi", write=file.write)  # in which FFmpeg cannot seek
+        record(pipe, range(30), codec="mpeg4")
+    assert numbers(*open_clips([tmp_path / "a.avi"])) == list(range(30))

@@ -524,8 +524,8 @@ def test_files_that_were_sorted_each_on_its_own_are_named(tmp_path, capsys):
     [
         (MANY + MANY[-1:] * 3, MANY + MANY[-1:] * 3, "ends with the same sentence 4 times"),
         ([MANY[0] + " <pad>" * 99, *MANY[1:]], MANY, "have a code such as '<pad>'"),
-        (MANY, [text[:45] for text in MANY], "of the references have 45 characters"),
-        ([text[:45] for text in MANY], MANY, "hyp.txt have 45 characters"),
+        (MANY, [text[:45] for text in MANY], "of the references have about 45 characters"),
+        ([text[:45] for text in MANY], MANY, "hyp.txt have about 45 characters"),
     ],
 )
 def test_what_a_batch_or_a_column_did_is_named(tmp_path, capsys, hypotheses, references, doubt):
@@ -555,3 +555,10 @@ def test_two_tables_without_names_are_paired_if_both_list_the_references(tmp_pat
 
     write_rows(tmp_path / "b.csv", ("ours", "true"), *zip(MANY, MANY[::-1], strict=True))
     assert "no known column of clip names" in refusal(evaluate, *hyp, *ref)
+
+
+def test_a_double_spaced_file_gives_the_plain_files_score(tmp_path, capsys):
+    double_spaced = [f"{text}\n" for text in MANY]
+    assert scored(capsys, *flags_for(tmp_path, double_spaced, MANY))["bleu4"] == pytest.approx(100)
+    flags = flags_for(tmp_path, double_spaced[1:], MANY)
+    assert "39 sentences and 39 empty lines" in refusal(evaluate, *flags)

@@ -18,7 +18,6 @@ from support.reading.video import WHOLE, Span
 
 ROUNDING = 0.001  # seconds, by which a time in a table or in a webm file may be off
 USUAL_FPS = 25  # for tolerances, where a clip's own rate is unknown
-MAX_HELD = 2  # frames
 FPS_IS_UNUSED = "A video is read by its own timestamps: --fps is only for folders and features."
 
 
@@ -296,7 +295,7 @@ def read_from_video(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
             frame = later
             decoded += 1
         # If the last packet or two turn out to be no frames, a player holds the one before.
-        if frame is None or decoded + MAX_HELD <= t:
+        if frame is None or decoded + packets.MAX_UNDECODED <= t:
             cause = f"only {decoded} of the {clip.frames} frames in {clip.path} can be decoded"
             raise UserError(f"{cause}; if it was cut or joined with `-c copy`, do so without that.")
         try:

@@ -19,6 +19,7 @@ DAMAGE_WARNINGS = (
     "|Packet mismatch"  # flv
     "|packet_obj_size|asf skip"  # wmv
 )
+STREAMED_AVI = 2**30  # frames. FFmpeg declares so many when it writes to a pipe.
 MAX_OGG_PAGE = 2**16  # bytes
 MAX_ZEROS = 4095  # in a row. A failed copy leaves whole blocks of them.
 
@@ -45,7 +46,7 @@ def has_lost_its_end(video: Video, path: Path) -> bool:
     """The signs that show without a pass over the whole file."""
     match video.container.format.name:
         case "avi":  # whose duration is counted in frames
-            return (video.stream.duration or 0) < video.stream.frames
+            return (video.stream.duration or 0) < frames_of_avi(video)
         case "gif":
             return b"\0;" not in last_bytes(path, 8)  # the trailer that ends a GIF
         case "ogg":
@@ -61,7 +62,7 @@ def has_lost_a_part(video: Video, path: Path, found: Found) -> bool:
     lacks_listed_frames = len(found.times) < found.listed_frames
     match video.container.format.name.partition(",")[0]:
         case "avi":  # its last frame may be held long
-            declared = video.stream.frames * float(video.stream.time_base or 0)
+            declared = frames_of_avi(video) * float(video.stream.time_base or 0)
             return found.seconds < declared - 0.1 and lacks_listed_frames
         case "mov":  # to join a part of another codec, FFmpeg writes empty frames
             return lacks_listed_frames or not structure.mp4_is_whole(path)
@@ -77,6 +78,11 @@ def has_lost_a_part(video: Video, path: Path, found: Found) -> bool:
         case "mpegts":
             return has_zeros(path)
     return False
+
+
+def frames_of_avi(video: Video) -> int:
+    """How many it declares, or 0."""
+    return 0 if video.stream.frames == STREAMED_AVI else video.stream.frames
 
 
 def stops_early(video: Video, path: Path, found: Found) -> bool:

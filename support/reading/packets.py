@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from support.errors import UserError
 from support.reading import damage
 from support.reading.pictures import FIRST_FIELD
 from support.reading.video import WHOLE, Span, decode, open_video
+
+MAX_UNDECODED = 2  # frames, that a clip may lack at its start or its end
 
 
 class Packet(NamedTuple):
@@ -28,6 +31,7 @@ class Packet(NamedTuple):
 def timestamps(path: Path, span: Span | None) -> np.ndarray:
     """The rising times of a video's frames, from before the span to after it."""
     packets = list_packets(path, span)
+    check_starts_at_key_frame(packets, path, span)
     key_times = [packet.time for packet in packets if packet.is_key]
     first_key = key_times[0] if key_times else math.inf
 
@@ -49,6 +53,17 @@ def timestamps(path: Path, span: Span | None) -> np.ndarray:
         if frame.time > (span or WHOLE).end + 1:
             break
     return np.sort(decoded_times)
+
+
+def check_starts_at_key_frame(packets: list[Packet], path: Path, span: Span | None) -> None:
+    """Frames before the first key frame cannot be decoded, so the clip would lack its start."""
+    start = (span or WHOLE).start
+    before = takewhile(lambda packet: not packet.is_key, packets)
+    lost = [packet for packet in before if not (packet.is_discarded or packet.time < start)]
+    if len(lost) > MAX_UNDECODED:
+        cause = f"{path} starts between key frames, so its first {len(lost)} cannot be decoded"
+        advice = "cut it again without `-c copy`, or to do without them, let FFmpeg encode it again"
+        raise UserError(f"{cause}; {advice}.")
 
 
 def list_packets(path: Path, span: Span | None) -> list[Packet]:

@@ -84,9 +84,10 @@ def mention_one_width(texts: list[str], source: str) -> None:
     """Long sentences are rare. If the longest are the most common, a column has cut them off."""
     lengths = Counter(len(text) for text in set(texts))
     width = max(lengths)
-    longest = lengths.pop(width)
-    if longest >= MIN_CUT and longest > max(lengths.values(), default=0):
-        cause = f"{longest} sentences of {source} have {width} characters, and none has more"
+    # One that is cut after a space is shorter by that, so two lengths are counted together.
+    *shorter, longest = [lengths[n] + lengths[n - 1] for n in range(width + 1)]
+    if longest >= MIN_CUT and longest > 2 * max(shorter[:-1], default=0):
+        cause = f"{longest} sentences of {source} have about {width} characters, and none has more"
         say(f"{cause}; check that they were not cut off.")
 
 

@@ -38,7 +38,10 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
     if not hypotheses.names:
         texts = without_blank_lines(hypotheses, references)
     if len(texts) != len(references.texts):
-        ours = f"{hypotheses.source} has {len(texts)} sentences"
+        empty = hypotheses.texts.count("")
+        ours = f"{hypotheses.source} has {len(hypotheses.texts) - empty} sentences"
+        if empty:
+            ours += f" and {empty} empty lines"
         raise UserError(f"{ours}, and {references.source} has {len(references.texts)}.")
 
     if not hypotheses.names or not references.names:
@@ -207,6 +210,11 @@ def is_like_a_sentence(cell: str) -> bool:
 
 def without_blank_lines(hypotheses: Sentences, references: Sentences) -> list[str]:
     """An empty line is an empty translation, unless the references have none there."""
+    odd_lines = hypotheses.texts[::2]
+    is_double_spaced = all(odd_lines) and not any(hypotheses.texts[1::2])
+    if is_double_spaced and len(odd_lines) == len(references.texts):
+        return odd_lines
+
     reference_lines = len(references.texts) + len(references.blank_lines)
     texts = []
     for i, text in enumerate(hypotheses.texts):
