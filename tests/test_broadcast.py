@@ -288,7 +288,8 @@ def test_a_damaged_header_gives_frames_or_a_message(tmp_path, name):
 
 @pytest.mark.parametrize("name, codec", [("a.mp4", "libx264"), ("a.webm", "libvpx")])
 def test_a_clip_that_starts_between_key_frames_is_refused(tmp_path, name, codec):
-    whole = record(tmp_path / name, range(100), codec=codec, g="20", bf="0", sc_threshold="0")
+    no_other_keys = {"sc_threshold": "0"} if codec == "libx264" else {}
+    whole = record(tmp_path / name, range(100), codec=codec, g="20", bf="0", **no_other_keys)
     cut = remux(whole, tmp_path / f"cut_{name}", lambda packets: packets[5:])
     for span in (None, (0, 2)):
         with pytest.raises(UserError, match="its first 15 cannot be decoded"):
@@ -301,3 +302,16 @@ def test_an_avi_from_a_pipe_declares_no_length(tmp_path):
         pipe = SimpleNamespace(name="a.avi", write=file.write)  # in which FFmpeg cannot seek
         record(pipe, range(30), codec="mpeg4")
     assert numbers(*open_clips([tmp_path / "a.avi"])) == list(range(30))
+
+
+@pytest.mark.parametrize("bunch", [2, 3])
+def test_frames_that_share_their_times_are_resampled(tmp_path, bunch):
+    def sped_up(packets):
+        for t, packet in enumerate(packets):
+            packet.pts = packet.dts = 40 * (t // bunch)
+        return packets
+
+    whole = record(tmp_path / "whole.webm", range(10 * bunch + 1), codec="libvpx")
+    [clip] = open_clips([remux(whole, tmp_path / "a.webm", sped_up)])
+    assert clip.fps == 25 * bunch
+    assert clip.at_rate(25)[:10] == list(range(bunch - 1, 10 * bunch, bunch))  # the last of each

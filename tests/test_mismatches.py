@@ -87,7 +87,7 @@ def test_references_without_names_may_follow_the_other_system(tmp_path, capsys):
     [
         (MANY, "the same as the references"),
         ([text.replace("regen", "<unk>") for text in MANY], ""),
-        ([text.replace("ü", "?") for text in MANY], "have '?', and none of the references"),
+        ([MANY[0] + " k?ste", *MANY[1:]], "have a code such as 'k?s'"),
         ([f"sos {text}" for text in MANY], "have 'sos', and none of the references"),
         ([text.replace("ü", "") for text in MANY], "of the references have 'ü', and none"),
         ([f"{text}..." if n % 4 == 1 else text for n, text in enumerate(MANY)], "have '…'"),

@@ -215,6 +215,16 @@ def test_a_dash_that_divides_a_name_is_no_minus(tmp_path, name):
     assert len(read(tmp_path)) == 3
 
 
+def test_two_cameras_are_not_read_as_one_clip(tmp_path):
+    for t in range(6):
+        Image.fromarray(BASE).save(tmp_path / f"{500 + 40 * t}_cam0.png")
+    assert len(read(tmp_path)) == 6
+    for t in range(6):
+        Image.fromarray(BASE).save(tmp_path / f"{503 + 40 * t}_cam1.png")
+    with pytest.raises(UserError, match="several cameras"):
+        read(tmp_path)
+
+
 def test_full_shared_memory_is_an_error_and_drops_no_clip(tmp_path, monkeypatch):
     def full(tensor):
         raise RuntimeError("No space left on device")

@@ -186,9 +186,12 @@ def video_times(entry: Entry, cache: FileCache) -> np.ndarray:
 def measure_rate(times: np.ndarray) -> float | None:
     """A video's frames a second, apart from any pauses. None if its times do not tell."""
     gaps = np.diff(times)
-    if len(gaps) == 0 or np.median(gaps) == 0:
+    if not gaps.any():
         return None
-    # A browser may give two frames the same time.
+    # A browser may give two frames the same time. If many have, there is no usual gap to go by.
+    are_bunched = np.mean(gaps < 2 * ROUNDING) >= 0.5
+    if are_bunched:
+        return round(1 / gaps.mean(), 3)
     usual_gaps = gaps[(gaps > 0) & (gaps <= 1.5 * np.median(gaps))]
     return round(1 / usual_gaps.mean(), 3)
 

@@ -14,6 +14,7 @@ from support.reading.frame_choice import INTEGER, frame_names
 
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
 NEGATIVE = re.compile(r"(?:^|[_= ])-[0-9]+")
+NUMBERED_WORD = re.compile(r"[A-Za-z][_-]?[0-9]+")
 # A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
 TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d\D\d\d?|\d{8}\D?\d{6}\D\d+)\.\w+$")
 # The last value before a counter, a month, an hour, a day, a minute or a clock starts again.
@@ -22,6 +23,7 @@ UNIX_TIME = re.compile(r"(?<![0-9])1[0-9]{9}")  # the seconds since 1970, perhap
 MAX_COUNT_BY_CHANCE = 3  # so few numbers may be consecutive without being a count
 TIMESTAMP_DIGITS = 10  # the seconds since 1970 have so many
 MAX_LEAP = 4  # times the usual step from one frame to the next
+MAX_CAMERAS = 4
 MAX_PAUSE = 2  # seconds between two frames of a clip
 SEPARATE = "give each clip a folder, or number one clip's frames 1, 2, 3"
 RENUMBER = "keep one clip's frames, and number them 1, 2, 3"
@@ -42,6 +44,7 @@ def frame_files(folder: Path) -> list[str]:
         check_count_is_in_order(folder, names, columns)
         check_count_does_not_run_over(folder, names, columns)
         check_is_one_clip(folder, names, columns)
+        check_is_one_camera(folder, names)
         check_has_no_pause(folder, names)
     return [os.path.join(folder, name) for name in names]
 
@@ -109,6 +112,15 @@ def check_is_one_clip(folder: Path, names: list[str], columns: list[tuple[int, .
     is_timecode = TIMECODE.search(names[0]) and clock_runs_on(names)
     if not is_timecode and not fraction_runs_on(names, count_index):
         cause = f"{folder} seems to hold the frames of several clips ({names[0]}, {names[-1]})"
+        raise UserError(f"{cause}; {SEPARATE}.")
+
+
+def check_is_one_camera(folder: Path, names: list[str]) -> None:
+    """In 500_cam0.png, 503_cam1.png, 540_cam0.png, a few words take turns after the count."""
+    words = [tuple(NUMBERED_WORD.findall(name)) for name in names]
+    turns = sum(before != after for before, after in pairwise(words))
+    if len(set(words)) <= MAX_CAMERAS and turns > max(MAX_CAMERAS, len(names) / 2):
+        cause = f"{folder} seems to hold the frames of several cameras ({names[0]}, {names[1]})"
         raise UserError(f"{cause}; {SEPARATE}.")
 
 

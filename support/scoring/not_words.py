@@ -80,7 +80,7 @@ CODES = [
     r"%[C-E][0-9A-F]%[89AB][0-9A-F]",  # the %C3%A4 of a web address
     r"""^\[["'].*["']\]$""",  # ['a list']
     r"""^b["'].*["']$""",  # b'bytes'
-    r"\ufffd|^\?{4}",  # what an encoding has put for characters that it lacks
+    r"\ufffd|^\?{4}|[A-Za-z]\?[a-z]",  # what an encoding has put for characters that it lacks
     r"[A-Za-z]√[^\s\d]",  # S√ºden, as Excel on a Mac reads "Süden"
 ]
 CODE = re.compile("|".join(CODES))
