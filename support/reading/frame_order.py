@@ -13,8 +13,8 @@ from support.errors import UserError
 from support.reading.frame_choice import INTEGER, frame_names
 
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
-NEGATIVE = re.compile(r"(?:^|[_= ])-[0-9]+")
-NUMBERED_WORD = re.compile(r"[A-Za-z][_-]?[0-9]+")
+NEGATIVE = re.compile(r"(?:^|[_= ])-[0-9]+")  # the _-3 of frame_-3.png
+NUMBERED_WORD = re.compile(r"[A-Za-z][_-]?[0-9]+")  # the end of cam0, or of view_1
 # A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
 TIMECODE = re.compile(r"((?<!\d)\d\d\D\d\d\D\d\d?|\d{8}\D?\d{6}\D\d+)\.\w+$")
 # The last value before a counter, a month, an hour, a day, a minute or a clock starts again.

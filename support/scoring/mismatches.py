@@ -85,8 +85,9 @@ def mention_one_width(texts: list[str], source: str) -> None:
     lengths = Counter(len(text) for text in set(texts))
     width = max(lengths)
     # One that is cut after a space is shorter by that, so two lengths are counted together.
-    *shorter, longest = [lengths[n] + lengths[n - 1] for n in range(width + 1)]
-    if longest >= MIN_CUT and longest > 2 * max(shorter[:-1], default=0):
+    longest = lengths[width] + lengths[width - 1]
+    shorter = [lengths[n] + lengths[n - 1] for n in range(width - 1)]
+    if longest >= MIN_CUT and longest > 2 * max(shorter, default=0):
         cause = f"{longest} sentences of {source} have about {width} characters, and none has more"
         say(f"{cause}; check that they were not cut off.")
 

@@ -167,7 +167,8 @@ def line_numbers(lines: list[str]) -> list[str]:
 def check_no_word_is_unknown(references: list[str], source: str) -> None:
     """A model may write <unk>. In a reference it would match that, whatever word it stands for."""
     for text in references:
-        if match := UNKNOWN_WORD.search(text):
+        match = UNKNOWN_WORD.search(text)
+        if match:
             cause = f"{source} has {match[0]} in the place of a word, in {text[:60]!r}"
             raise UserError(f"{cause}; give the annotation's own sentences, not decoded tokens.")
 
