@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import os
 import re
 import shutil
@@ -681,6 +682,45 @@ def test_frames_that_are_left_from_a_longer_clip_are_named(tmp_path, capsys, sec
     Notices(Config()).tell(*open_clips([tmp_path]), None)
     said = capsys.readouterr().err
     assert ("/9.png on, the frames are older" in said) == bool(said) == is_stale
+
+
+@pytest.mark.parametrize(
+    "first, age, is_stale", [(0, 60, True), (0, 1, False), (0, -60, False), (1, 60, False)]
+)
+def test_a_frame_0_that_is_left_from_another_clip_is_named(tmp_path, first, age, is_stale):
+    for t in range(first, 9):
+        Image.fromarray(numbered(t)).save(tmp_path / f"{t}.png")
+        written = 100 - age if t == first else 100
+        os.utime(tmp_path / f"{t}.png", (written, written))
+    [clip] = open_clips([tmp_path])
+    assert ("0.png is older than the rest" in (clip.doubt or "")) == is_stale
+
+
+def test_a_leap_does_not_hide_frames_of_another_clip(tmp_path):
+    for t in [1, 2, 3, 4, 8, 9]:
+        Image.fromarray(numbered(t)).save(tmp_path / f"{t}.png")
+    for t in [8, 9]:
+        os.utime(tmp_path / f"{t}.png", (0, 0))
+    [clip] = open_clips([tmp_path])
+    assert "leap after 4.png" in clip.doubt and "8.png on, the frames are older" in clip.doubt
+
+
+@pytest.mark.parametrize(
+    "span, expected",
+    [
+        (None, [0, 1, 2, 3, 4] + [5] * 10),
+        ((0.3, 1), [3, 4] + [5] * 5),
+        ((0.3, math.inf), [3, 4] + [5] * 10),
+        ((1, 1.5), [5] * 5),
+    ],
+)
+def test_a_last_frame_is_held_for_as_long_as_a_player_does(tmp_path, span, expected):
+    first, *rest = [Image.fromarray(numbered(t)) for t in range(6)]
+    first.save(tmp_path / "a.gif", append_images=rest, duration=[100] * 5 + [1000])
+    [clip] = open_clips([tmp_path / "a.gif"], span)
+    assert numbers(clip, 10) == expected
+    with pytest.raises(UserError, match="is not within"):
+        open_clips([tmp_path / "a.gif"], (1, 1.8))
 
 
 def test_a_folder_is_not_cut_at_the_checkpoints_rate_in_silence(tmp_path, capsys):

@@ -146,6 +146,16 @@ def test_features_of_another_encoder_are_other_features(inputs, trained, out, st
     assert cause in refusal(evaluate, "--out", out, "--descriptions-from", other)
 
 
+def test_a_renamed_store_is_not_taken_for_the_one_beside_it(inputs, out):
+    store = out / "descriptions/descriptions.sqlite"
+    renamed = shutil.copy(store, store.with_name("second.sqlite"))
+    flags = [*pretrain_flags(inputs, out / "next"), *SMALL, "--descriptions-from"]
+    assert "second.sqlite is not named like" in refusal(pretrain, *flags, renamed)
+    call(pretrain, *flags, store)
+    mistyped = ["--descriptions-from", out / "nowhere"]
+    assert "nowhere is missing" in refusal(finetune, *finetune_flags(out / "next"), *mistyped)
+
+
 def test_start_at_mean_is_only_for_a_new_mapper(inputs, trained_resnet, out, start):
     source = saved(trained_resnet, "pretrain")
     flags = [*resnet_flags(inputs, out), "--init-from", source.path, "--start-at-mean"]

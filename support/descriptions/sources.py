@@ -6,7 +6,7 @@ from pathlib import Path
 from support.descriptions import authors
 from support.descriptions.authors import AuthorsDescriptions
 from support.descriptions.extracted import ExtractedDescriptions
-from support.descriptions.store import Store
+from support.descriptions.store import FILE, Store
 from support.errors import UserError
 from support.reading.clips import Clip
 from support.reading.corpus import Corpus
@@ -17,11 +17,17 @@ CLIPS_SAMPLED = 64  # for a checksum
 
 
 def find_descriptions(place: Path) -> Descriptions:
-    """Those in a folder, or in the folder of a file."""
-    folder = place.parent if place.is_file() else place
-    if any(folder.glob(authors.FILES)):
-        return AuthorsDescriptions(folder)
-    return Store(folder)
+    """Those in a folder, or those of which this is a file."""
+    if not place.is_file():
+        if any(place.glob(authors.FILES)):
+            return AuthorsDescriptions(place)
+        return Store(place)
+    if place.match(authors.FILES):
+        return AuthorsDescriptions(place.parent)
+    if place.name == FILE:
+        return Store(place.parent)
+    advice = f"name their folder, and give a renamed store its own, as {FILE}"
+    raise UserError(f"{place} is not named like a file of descriptions; {advice}.")
 
 
 def open_descriptions(corpus: Corpus, descriptions_from: str | None) -> Descriptions:

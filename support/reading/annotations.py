@@ -190,8 +190,8 @@ def read_labels(path: Path) -> list[Row]:
             rows.append(label_row(f"{path.name} entry {number}", key, label))
         return rows
     except Exception as error:  # a damaged pickle can raise nearly anything
-        cause = f"{path} is not a label file of GFSLT-VLP or Uni-Sign"
-        raise UserError(f"{cause}: {first_line(error)}.") from None
+        cause = f"{path} is not a label file of GFSLT-VLP or Uni-Sign ({first_line(error)})"
+        raise UserError(f"{cause}; if it is gzipped text, unpack it.") from None
 
 
 def label_row(where: str, key: str, label: dict[str, Any]) -> Row:

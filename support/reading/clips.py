@@ -14,7 +14,7 @@ import numpy as np
 from support.errors import UserError, first_line
 from support.reading import arrays, frame_choice, frame_numbers, frame_order, images, packets, video
 from support.reading.file_cache import FileCache
-from support.reading.video import WHOLE, Span
+from support.reading.video import PAUSE, WHOLE, Span
 
 ROUNDING = 0.001  # seconds, by which a time in a table or in a webm file may be off
 USUAL_FPS = 25  # for tolerances, where a clip's own rate is unknown
@@ -56,6 +56,7 @@ class Clip(Entry):
 
     times: np.ndarray  # of each frame, in seconds
     is_steady: bool = True  # whether those are evenly spaced. A screen recording's are not.
+    held_until: float = 0  # seconds, if a video stays on its last frame, as a GIF often does
     files: list[str] | None = None  # those of its frames, if it is a part of a folder
     doubt: str | None = None  # a sign that its folder lacks frames, or has too many
     # Two checksums, if they were asked for: of the whole video or folder, and of this part of it.
@@ -79,7 +80,7 @@ class Clip(Entry):
 
         span = self.span or WHOLE
         start = max(span.start, self.times[0])
-        end = self.times[-1] + 1 / self.fps
+        end = max(self.times[-1] + 1 / self.fps, min(self.held_until, span.end))
         is_off = abs(span.end - end) > tolerance(self.fps, self.is_steady)
         if math.isfinite(span.end) and is_off:  # the last frame stays on screen until then
             end = span.end
@@ -118,6 +119,7 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
 
     fps = entry.fps
     is_steady = True
+    held_until = 0.0
     if entry.pixels is not None:
         paths = []
         all_times = np.arange(len(entry.pixels)) / (fps or 1)
@@ -131,8 +133,10 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
         all_times = np.arange(len(arrays.open_array(path))) / (fps or 1)
     elif path.is_file():
         paths = [str(path)]
-        all_times = video_times(entry, cache)
+        all_times, end = video_times(entry, cache)
         fps = measure_rate(all_times)
+        if fps and end - all_times[-1] > PAUSE / fps:
+            held_until = end
         gaps = np.diff(all_times)
         is_steady = len(gaps) == 0 or bool(np.ptp(gaps) < 0.5 / USUAL_FPS)
     else:
@@ -140,7 +144,7 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
 
     times = all_times
     if entry.span:
-        times = within_span(all_times, entry.span, fps or USUAL_FPS, is_steady, path)
+        times = within_span(all_times, entry.span, fps or USUAL_FPS, is_steady, held_until, path)
     if len(times) == 0:
         raise UserError(f"{path} is empty of frames.")
     if len(times) < entry.listed_frames:
@@ -148,7 +152,7 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
 
     entry = replace(entry, fps=fps)
     times = times.copy()  # a slice would keep all the times in memory
-    clip = Clip(**vars(entry), times=times, is_steady=is_steady)
+    clip = Clip(**vars(entry), times=times, is_steady=is_steady, held_until=held_until)
     if entry.span and path.is_dir():
         first, last = clip.extent
         doubt = frame_numbers.doubt_about_start(paths)
@@ -175,12 +179,15 @@ def folder_paths(entry: Entry, cache: FileCache) -> list[str]:
     return cache.once(("frames", folder), in_order)
 
 
-def video_times(entry: Entry, cache: FileCache) -> np.ndarray:
+def video_times(entry: Entry, cache: FileCache) -> tuple[np.ndarray, float]:
+    """When each frame starts, and when the last one ends."""
+
     def read() -> bytes:
         return packets.timestamps(entry.path, entry.span).tobytes()
 
-    key = ("times", entry.span)
-    return np.frombuffer(cache.get(key, [str(entry.path)], read))
+    key = ("times and end", entry.span)
+    times = np.frombuffer(cache.get(key, [str(entry.path)], read))
+    return times[:-1], times[-1]
 
 
 def measure_rate(times: np.ndarray) -> float | None:
@@ -192,12 +199,12 @@ def measure_rate(times: np.ndarray) -> float | None:
     are_bunched = np.mean(gaps < 2 * ROUNDING) >= 0.5
     if are_bunched:
         return round(1 / gaps.mean(), 3)
-    usual_gaps = gaps[(gaps > 0) & (gaps <= 1.5 * np.median(gaps))]
+    usual_gaps = gaps[(gaps > 0) & (gaps <= PAUSE * np.median(gaps))]
     return round(1 / usual_gaps.mean(), 3)
 
 
 def within_span(
-    times: np.ndarray, span: Span, fps: float, is_steady: bool, path: Path
+    times: np.ndarray, span: Span, fps: float, is_steady: bool, held_until: float, path: Path
 ) -> np.ndarray:
     """The times of the frames that are on screen during the span."""
     if span.end <= span.start:
@@ -206,7 +213,8 @@ def within_span(
 
     # At a varying rate, the span may start in a pause, with an earlier frame still on screen.
     latest_start = span.start + tolerance(fps, is_steady)
-    starts_in_pause = 0 < first < len(times) and latest_start < times[first]
+    next_time = times[first] if first < len(times) else held_until
+    starts_in_pause = first > 0 and latest_start < next_time
     if starts_in_pause:
         first -= 1
     within = times[first:last]
@@ -217,7 +225,7 @@ def within_span(
     if len(within) == 0:
         raise outside
     # A caption's end is often rounded up, so it may lie one frame past the end of the video.
-    latest_end = times[-1] + 2 / fps + ROUNDING
+    latest_end = max(times[-1] + 1 / fps, held_until) + 1 / fps + ROUNDING
     if math.isfinite(span.end) and span.end > latest_end:
         raise outside
     return within

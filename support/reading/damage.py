@@ -9,7 +9,7 @@ import av
 import numpy as np
 
 from support.reading import structure
-from support.reading.video import Video
+from support.reading.video import PAUSE, Video
 
 TRUNCATION_WARNINGS = "ended prematurely|partial file|Packet corrupt|reached eof"  # FFmpeg's
 DAMAGE_WARNINGS = (
@@ -94,7 +94,7 @@ def stops_early(video: Video, path: Path, found: Found) -> bool:
 
 def has_pause(times: list[float]) -> bool:
     gaps = np.diff(np.sort(times))
-    return len(gaps) > 0 and bool(gaps.max() > 1.5 * np.median(gaps))
+    return len(gaps) > 0 and bool(gaps.max() > PAUSE * np.median(gaps))
 
 
 def has_zeros(path: Path) -> bool:

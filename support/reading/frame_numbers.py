@@ -7,9 +7,11 @@ import numpy as np
 
 from support.errors import UserError
 from support.reading.frame_choice import INTEGER
+from support.reading.video import PAUSE
 
-GAP = 1.5  # times the usual step. Rounded times, such as 0, 33, 67, differ by less.
 MIN_AGE = 0.02  # seconds between two extractions into one folder
+MIN_FIRST_AGE = 2  # seconds. A camera may take less than this between its first two frames.
+MIN_TO_COMPARE = 4  # frames
 
 
 def count_in(names: list[str]) -> np.ndarray | None:
@@ -29,17 +31,31 @@ def doubt_about(folder: Path, paths: list[str]) -> str | None:
     if counter is None:
         return None
     order = counter.argsort()
+    in_order = [paths[t] for t in order]
 
+    doubts = []
     steps = np.diff(counter[order])
-    if steps.max() > GAP * np.median(steps):
+    if steps.max() > PAUSE * np.median(steps):
         name = names[order[steps.argmax()]]
-        return f"The numbers of the frames in {folder} leap after {name}, so some may be missing"
+        cause = f"The numbers of the frames in {folder} leap after {name}"
+        doubts.append(f"{cause}, so some may be missing")
 
-    stale = first_stale([paths[t] for t in order])
+    if counter.min() == 0 and starts_with_stale_frame(in_order):
+        doubts.append(f"{in_order[0]} is older than the rest, so it may be left from another clip")
+
+    stale = first_stale(in_order)
     if stale:
         cause = f"From {stale} on, the frames are older than those before them"
-        return f"{cause}, so they may be left from another clip"
-    return None
+        doubts.append(f"{cause}, so they may be left from another clip")
+    return ". ".join(doubts) or None
+
+
+def starts_with_stale_frame(paths: list[str]) -> bool:
+    """One script counts from 0, and FFmpeg from 1. So FFmpeg leaves that script's frame 0."""
+    if len(paths) < MIN_TO_COMPARE:
+        return False
+    first, second, last = [os.path.getmtime(paths[t]) for t in (0, 1, -1)]
+    return second - first > max(MIN_FIRST_AGE, abs(last - second))
 
 
 def first_stale(paths: list[str]) -> str | None:
@@ -62,7 +78,7 @@ def check_evenly_numbered(paths: list[str]) -> None:
 
     steps = np.diff(counter)
     even = np.linspace(counter[0], counter[-1], len(counter))
-    skips = steps.max() > GAP * steps.min()
+    skips = steps.max() > PAUSE * steps.min()
     drifts = np.abs(counter - even).max() > steps.max()
     if skips or drifts:
         last_before_gap = paths[steps.argmax()]

@@ -24,14 +24,23 @@ class Packet(NamedTuple):
     """What the container says of a frame, without decoding it."""
 
     time: float  # NaN if it has none, or if that may be no frame's
+    duration: float  # in seconds. It is 0 if the file does not say.
     is_key: bool  # whether it can be decoded without the frames before it
     is_discarded: bool  # a trimmed video holds frames that it does not show
 
 
 def timestamps(path: Path, span: Span | None) -> np.ndarray:
-    """The rising times of a video's frames, from before the span to after it."""
+    """The rising times of a video's frames around the span, and then the end of the last one."""
     packets = list_packets(path, span)
     check_starts_at_key_frame(packets, path, span)
+    times = times_of_frames(packets, path, span)
+
+    last = times.max(initial=0)
+    ends = [packet.time + packet.duration for packet in packets if packet.time == last]
+    return np.append(times, max(ends, default=last))
+
+
+def times_of_frames(packets: list[Packet], path: Path, span: Span | None) -> np.ndarray:
     key_times = [packet.time for packet in packets if packet.is_key]
     first_key = key_times[0] if key_times else math.inf
 
@@ -90,7 +99,8 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
             time = math.nan
             if packet.pts is not None and not video.is_mpg and not may_be_fields:
                 time = video.seconds(packet.pts)
-            packets.append(Packet(time, packet.is_keyframe, packet.is_discard))
+            duration = (packet.duration or 0) * float(packet.time_base or 0)
+            packets.append(Packet(time, duration, packet.is_keyframe, packet.is_discard))
             if not packet.is_discard and video.seconds(packet.dts or 0) > end + 1:
                 break
 

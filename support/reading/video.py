@@ -26,6 +26,7 @@ VIDEO_SUFFIXES = (
 CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
 SIDE_BY_SIDE = 1
 TOP_AND_BOTTOM = 2
+PAUSE = 1.5  # times the usual step between frames. Rounded times, as 0, 33, 67, differ by less.
 SEEK_AFTER = 1  # seconds. A range that starts sooner is decoded from the first frame.
 
 

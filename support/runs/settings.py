@@ -46,6 +46,8 @@ def settle_stage_2[Args: Stage2Options](
     """The options of finetune.py, and the checkpoint that it starts from, if any."""
     args = cli.parse(options, argv, doc)
     typed = cli.typed_flags(argv)
+    if args.descriptions_from and not os.path.exists(args.descriptions_from):
+        raise UserError(f"{args.descriptions_from} is missing.")  # a mapper would not notice
     if args.init_from:
         stage_1 = args.folder("pretrain")
         if stage_1.exists() and Path(args.init_from).resolve().parent != stage_1.resolve():
