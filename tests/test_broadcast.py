@@ -174,6 +174,14 @@ def test_interlaced_frames_show_one_moment(tmp_path, span):
     assert [left_edges(frame) for frame in pixels_of(path, span=span)] == [{16 * t} for t in shown]
 
 
+def test_every_range_of_an_interlaced_recording_is_read(tmp_path):
+    options = {"x264-params": "tff=1:scenecut=0", "g": "20"}
+    path = record(tmp_path / "a.mts", range(150), **options)
+    for first in range(0, 140, 7):
+        [clip] = open_clips([path], (first / 25, (first + 10) / 25))
+        assert numbers(clip) == list(range(first, first + 10))
+
+
 def pq(light):
     """SMPTE ST 2084, from a share of 10,000 nits."""
     y = light**0.1593017578125

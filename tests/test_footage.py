@@ -354,6 +354,16 @@ def test_the_frames_of_two_clips_are_not_joined(tmp_path, name, is_one_clip):
             numbers(*open_clips([tmp_path]))
 
 
+def test_takes_of_eight_frames_are_not_read_as_tenths_of_a_second(tmp_path):
+    for folder, name in [("takes", "take{}_{}.png"), ("times", "{}.{}.png")]:
+        (tmp_path / folder).mkdir()
+        for t in range(16):
+            Image.fromarray(numbered(t)).save(tmp_path / folder / name.format(t // 8, t % 8))
+    with pytest.raises(UserError, match="several clips"):
+        numbers(*open_clips([tmp_path / "takes"]))
+    assert numbers(*open_clips([tmp_path / "times"])) == list(range(16))
+
+
 def test_what_is_left_out_of_a_folder_of_clips_is_named(tmp_path, capsys):
     record(tmp_path / "a.mp4", range(3))
     (tmp_path / "b.mp4.part").touch()

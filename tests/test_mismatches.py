@@ -562,3 +562,32 @@ def test_a_double_spaced_file_gives_the_plain_files_score(tmp_path, capsys):
     assert scored(capsys, *flags_for(tmp_path, double_spaced, MANY))["bleu4"] == pytest.approx(100)
     flags = flags_for(tmp_path, double_spaced[1:], MANY)
     assert "39 sentences and 39 empty lines" in refusal(evaluate, *flags)
+
+
+@pytest.mark.parametrize("label, every", [("Sample {}", 1), ("Processing batch {} of 5", 8)])
+def test_lines_that_count_the_sentences_are_named(tmp_path, capsys, label, every):
+    lines = []
+    for n, sentence in enumerate(MANY):
+        if n % every == 0:
+            lines.append(label.format(n))
+        lines.append(sentence)
+    call(evaluate, *flags_for(tmp_path, lines, lines))
+    assert f"{40 // every} lines of {tmp_path / 'ref.txt'} count up" in capsys.readouterr().err
+
+    degrees = [f"es wird {n} grad" for n in (3, 9, 12, 4)] + MANY
+    call(evaluate, *flags_for(tmp_path, degrees, degrees))
+    assert "count up" not in capsys.readouterr().err
+
+
+def test_a_title_in_common_words_is_named(tmp_path, capsys):
+    sentences = ["the wind turns", "rain for the north"]
+    hypotheses = ["Model output for the test set", *sentences]
+    call(evaluate, *flags_for(tmp_path, hypotheses, ["Ground truth for the test set", *sentences]))
+    assert "may be a title" in capsys.readouterr().err
+
+
+def test_speakers_names_before_the_sentences_are_refused(tmp_path):
+    lines = [f"{['Anna', 'Ben'][n % 2]} - {sentence}" for n, sentence in enumerate(MANY)]
+    assert "hold a label, such as 'Anna - '" in refusal(
+        evaluate, *flags_for(tmp_path, lines, lines)
+    )

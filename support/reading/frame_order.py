@@ -157,6 +157,11 @@ def fraction_runs_on(names: list[str], index: int) -> bool:
         # The last digit of the seconds rises by one, from 59 to 00 too.
         seconds = (after[index - 1] - before[index - 1]) % 10
         across_seconds.append((seconds or 10) + step)
+
+    # Tenths of a second rise by ones, as the count of a short clip does. Only a point tells.
+    is_like_a_count = digits == 1 and not re.search(r"[0-9]\.[0-9]", names[0])
+    if is_like_a_count:
+        return False
     return max(across_seconds) <= MAX_LEAP * median(within_seconds)
 
 

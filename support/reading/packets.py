@@ -32,7 +32,7 @@ class Packet(NamedTuple):
 def timestamps(path: Path, span: Span | None) -> np.ndarray:
     """The rising times of a video's frames around the span, and then the end of the last one."""
     packets = list_packets(path, span)
-    check_starts_at_key_frame(packets, path, span)
+    check_starts_at_key_frame(packets, path)
     times = times_of_frames(packets, path, span)
 
     last = times.max(initial=0)
@@ -64,11 +64,10 @@ def times_of_frames(packets: list[Packet], path: Path, span: Span | None) -> np.
     return np.sort(decoded_times)
 
 
-def check_starts_at_key_frame(packets: list[Packet], path: Path, span: Span | None) -> None:
+def check_starts_at_key_frame(packets: list[Packet], path: Path) -> None:
     """Frames before the first key frame cannot be decoded, so the clip would lack its start."""
-    start = (span or WHOLE).start
     before = takewhile(lambda packet: not packet.is_key, packets)
-    lost = [packet for packet in before if not (packet.is_discarded or packet.time < start)]
+    lost = [packet for packet in before if not packet.is_discarded]
     if len(lost) > MAX_UNDECODED:
         cause = f"{path} starts between key frames, so its first {len(lost)} cannot be decoded"
         advice = "cut it again without `-c copy`, or to do without them, let FFmpeg encode it again"
@@ -79,7 +78,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
     """The packets from before the span to a second after it. A truncated file is refused."""
     # To seek takes the time at which the file starts, and only an mp4 tells that without a codec.
     needs_codecs = span is not None and path.suffix != ".mp4"
-    end = (span or WHOLE).end
+    start, end = span or WHOLE
 
     packets = []
     reached = 0.0  # the seconds up to which any stream goes, the sound's too
@@ -94,6 +93,9 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
             packet_end = (packet.pts or packet.dts or 0) + (packet.duration or 0)
             reached = max(reached, packet_end * float(packet.time_base or 0))
             if packet.stream_index != video.stream.index:
+                continue
+            is_early = video.seconds(packet.pts or packet.dts or 0) < start
+            if is_early and not packets and not packet.is_keyframe:  # a seek may end among these
                 continue
 
             time = math.nan

@@ -43,6 +43,7 @@ PATTERNS = {
     "a label": [
         rf"^[\w-]+( [\w-]+)?{LABEL_END}",  # Ground Truth:
         rf"^(\S+ ){{2,4}}{LABEL}{LABEL_END}",  # Sample 1 prediction:
+        r"^\w+ [-–—] ",  # Anna - the name of a speaker
         r"^\[[^]]*\]",  # [pred]
         r"^(?i:pred|prediction|hyp|hypothesis|ref|reference) ",  # the same, bare
     ],

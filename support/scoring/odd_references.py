@@ -1,9 +1,10 @@
 """Signs that a file of references holds more than references. A real data set can show each."""
 
 import math
+import re
 import statistics
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from support.console import say
 from support.scoring.mismatches import MIN_SENTENCES, SENTENCE_ENDS, words_of
@@ -12,6 +13,8 @@ from support.scoring.pairing import Sentences
 
 MAX_RANKS = 64
 LONG_SENTENCE = 200  # words
+NUMBER = re.compile(r"[0-9]{1,9}")
+TITLE = re.compile(r"(?i)\b(ground.?truths?|references?|gold|(test|dev|validation) (set|split))\b")
 
 
 def mention_odd_references(references: Sentences) -> None:
@@ -19,6 +22,9 @@ def mention_odd_references(references: Sentences) -> None:
     source = references.source
     mention_extras(texts, source)
     mention_shared_words(texts, source)
+    mention_counted_lines(texts, source)
+    if TITLE.search(texts[0]) and not texts[0].endswith(SENTENCE_ENDS):
+        say(f"The first line of {source}, {texts[0][:60]!r}, may be a title; if so, remove it.")
     most_words = max(len(text.split()) for text in texts)
     if most_words > LONG_SENTENCE:
         say(f"A sentence of {source} has {most_words} words; give each clip a line of its own.")
@@ -46,6 +52,22 @@ def is_unlike_a_sentence(text: str) -> bool:
     """Such as a spreadsheet's 0 for an empty cell, or the ==> part1.txt <== of joined files."""
     has_letters = any(character.isalpha() for character in text)
     return not has_letters or text.startswith(("==", "##", "---", "Err:"))
+
+
+def mention_counted_lines(texts: list[str], source: str) -> None:
+    """Such as Sample 1, Sample 2: lines that differ only in a number, which rises evenly."""
+    numbers_of: dict[str, list[int]] = {}
+    for text in texts:
+        match = NUMBER.search(text)
+        if match:
+            numbers_of.setdefault(NUMBER.sub("#", text), []).append(int(match[0]))
+
+    for line, numbers in numbers_of.items():
+        steps = {after - before for before, after in pairwise(numbers)}
+        if len(numbers) >= MIN_TO_SHARE and len(steps) == 1 and min(steps) > 0:
+            cause = f"{len(numbers)} lines of {source} count up, as {line[:60]!r}"
+            say(f"{cause}; if they are labels, remove them from both sides.")
+            return
 
 
 def mention_repeats(texts: list[str], source: str) -> None:
