@@ -652,6 +652,14 @@ def test_a_range_in_an_avi_starts_at_its_own_frame(tmp_path, codec, b_frames):
     assert numbers(*open_clips([path], span=(0, 0.4))) == list(range(10))
     assert numbers(*open_clips([path], span=(2.4, 3.6))) == list(range(60, 90))
 
+    def first_held_for_a_second(packets):
+        for n, packet in enumerate(packets):
+            packet.pts = packet.dts = n + 25 if n else 0
+        return packets
+
+    held = remux(path, tmp_path / "b.avi", first_held_for_a_second)
+    assert numbers(*open_clips([held], span=(3, 3.4))) == list(range(50, 60))
+
 
 @pytest.mark.parametrize(
     "kept, last",
@@ -893,7 +901,7 @@ def test_a_folder_that_may_lack_its_first_frames_is_named_when_cut(tmp_path, fir
     assert bool(clip.doubt) == has_doubt
 
 
-@pytest.mark.parametrize("name", ["b.mov", "b.mkv"])
+@pytest.mark.parametrize("name", ["b.mov", "b.mkv", "b.ts"])
 def test_a_copy_in_another_container_is_the_same_footage(tmp_path, name):
     remux(record(tmp_path / "a.mp4", range(20)), tmp_path / name, lambda packets: packets)
     record(tmp_path / "c.mp4", range(21))

@@ -591,3 +591,8 @@ def test_speakers_names_before_the_sentences_are_refused(tmp_path):
     assert "hold a label, such as 'Anna - '" in refusal(
         evaluate, *flags_for(tmp_path, lines, lines)
     )
+
+
+def test_quotes_that_a_table_has_doubled_are_refused(tmp_path):
+    lines = [f'ein ""sturm"" {sentence}' for sentence in MANY[:5]] + MANY[5:]
+    assert 'codes such as \'""sturm""\'' in refusal(evaluate, *flags_for(tmp_path, lines, MANY))

@@ -18,6 +18,8 @@ from support.reading.pictures import FIRST_FIELD
 from support.reading.video import WHOLE, Span, decode, open_video
 
 MAX_UNDECODED = 2  # frames, that a clip may lack at its start or its end
+# FFmpeg's filters that leave out a codec's headers, which an mts has with every key frame.
+ONLY_PICTURES = {"h264": "filter_units=pass_types=1-5", "hevc": "filter_units=pass_types=0-31"}
 
 
 class Packet(NamedTuple):
@@ -80,7 +82,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
     needs_codecs = span is not None and path.suffix != ".mp4"
     start, end = span or WHOLE
 
-    packets = []
+    packets: list[Packet] = []
     reached = 0.0  # the seconds up to which any stream goes, the sound's too
     position = 0  # the byte up to which any goes
     with ffmpeg_warnings() as warnings, open_video(path, span, needs_codecs) as video:
@@ -125,9 +127,13 @@ def digest(path: Path) -> bytes:
     """Of a video's encoded frames. A copy with `ffmpeg -c copy` has other bytes, but these."""
     checksums = hashlib.sha256()
     with open_video(path, None, codecs=False) as video:
+        filter_name = ONLY_PICTURES.get(video.stream.cctx.name, "null")
+        only_pictures = av.BitStreamFilterContext(filter_name, video.stream)
         for packet in video.container.demux(video.stream):
-            if packet.size:
-                checksums.update(zlib.crc32(bytes(packet)).to_bytes(4))
+            if not packet.size:  # which the filter would take for the end
+                continue
+            for picture in only_pictures.filter(packet):
+                checksums.update(zlib.crc32(bytes(picture)).to_bytes(4))
     return checksums.digest()
 
 

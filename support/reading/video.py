@@ -102,12 +102,15 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
 
 
 def avi_delay(path: Path, index: int, options: dict[str, str]) -> float:
-    """An AVI stores no times. If its codec may reorder frames, FFmpeg makes them all this late."""
+    """An AVI stores no times. If its codec may reorder frames, FFmpeg makes each a frame late."""
     with av.open(path, container_options=options) as container:
-        first = next(container.demux(container.streams[index]))
+        first, *later = islice(container.demux(container.streams[index]), 10)
         if first.pts is None or first.dts is None:
             return 0.0
-        return (first.pts - first.dts) * float(first.time_base or 0)
+        # The first frame may be held for long, and its delay is then longer than the others'.
+        steps = np.diff([packet.dts for packet in later if packet.dts is not None])
+        delay = steps.min(initial=first.pts - first.dts)
+        return int(delay) * float(first.time_base or 0)
 
 
 def cannot_be_cut(path: Path) -> UserError:

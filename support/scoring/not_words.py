@@ -75,6 +75,7 @@ CODES = [
     r"(?<!\. )[.。] \.$",  # a " ." after the sentence's own period
     r"(?<!\.)[.?!]\.$",  # the same without the space
     r"\w''\w",  # the didn''t of SQL
+    r'(?<!\S)""\w[^"]*""',  # the ""quotes"" of a table's cell
     r"&(apos|#x?[0-9a-f]+);",  # the &apos; of Moses
     r"<pad>|</?s>|@@ | ##\w|▁|Ġ[a-z]+Ġ|\b[a-z]{2}_[A-Z]{2}\b",  # a tokenizer's marks
     r"\b[a-z]{3}_[A-Z][a-z]{3}\b|__[a-z]{2,3}__",  # NLLB's deu_Latn, and M2M-100's __de__
