@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 import random
+import unicodedata
 
 import pytest
 from helpers import call, refusal
@@ -596,3 +597,29 @@ def test_speakers_names_before_the_sentences_are_refused(tmp_path):
 def test_quotes_that_a_table_has_doubled_are_refused(tmp_path):
     lines = [f'ein ""sturm"" {sentence}' for sentence in MANY[:5]] + MANY[5:]
     assert 'codes such as \'""sturm""\'' in refusal(evaluate, *flags_for(tmp_path, lines, MANY))
+
+
+def test_words_that_a_tokenizer_has_split_are_named(tmp_path, capsys):
+    call(evaluate, *flags_for(tmp_path, [line.replace("ü", "ü ") for line in MANY], MANY))
+    assert "only one has spaces as in" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("token", ["<|im_end|>", "<extra_id_0>", "</think>"])
+def test_a_special_token_on_one_line_is_named(tmp_path, capsys, token):
+    call(evaluate, *flags_for(tmp_path, [MANY[0] + token, *MANY[1:]], MANY))
+    assert f"have a code such as {token!r}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("changed, is_named", [(12, True), (6, False)])
+def test_traditional_characters_beside_simplified_are_named(tmp_path, capsys, changed, is_named):
+    references = [f"我们{chr(0x4F00 + n)}{chr(0x6000 + n)}" for n in range(40)]
+    hypotheses = [line.replace("们", "們") for line in references[:changed]] + references[changed:]
+    call(evaluate, *flags_for(tmp_path, hypotheses, references))
+    assert ("have '們', and none" in capsys.readouterr().err) == is_named
+
+
+def test_decomposed_letters_are_not_taken_for_another_order(tmp_path, capsys):
+    references = [f"{chr(0xAC40 - n)} {chr(0xB000 + n)}" for n in range(40)]
+    decomposed = [unicodedata.normalize("NFD", line) for line in references]
+    call(evaluate, *flags_for(tmp_path, decomposed, references))
+    assert "order" not in capsys.readouterr().err

@@ -13,6 +13,7 @@ from support.scoring.text import UNSPACED, normalise
 
 MIN_SENTENCES = 20  # fewer show nothing by their shares
 MIN_SORTED = 8  # different sentences. So many are in order by chance once in 40,000 times.
+MIN_IN_LARGE_SCRIPT = 10  # lines. Of Chinese's many characters, one may be in fewer by chance.
 MIN_CUT = 4  # different sentences
 SAMPLE = 200  # the last sentences, for the slower checks. A line lost anywhere shifts those.
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
@@ -62,10 +63,8 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_one_width(hypotheses, source)
     mention_one_width(references, "the references")
 
-    our_shares = share_of_lines(hypotheses)
-    their_shares = share_of_lines(references)
-    mention_foreign_piece(our_shares, their_shares, source, "the references")
-    mention_foreign_piece(their_shares, our_shares, "the references", source)
+    mention_foreign_piece(hypotheses, references, source, "the references")
+    mention_foreign_piece(references, hypotheses, "the references", source)
     mention_copied_line(hypotheses, references, theirs, source)
     mention_misplaced(ours[-SAMPLE:], theirs[-SAMPLE:], source)
 
@@ -126,7 +125,7 @@ def mention_misplaced(ours: list[set[str]], theirs: list[set[str]], source: str)
 
 def words_of(text: str) -> set[str]:
     """Each character of a script without spaces counts as one."""
-    return set(UNSPACED.sub(r" \g<0> ", text.lower()).split())
+    return set(UNSPACED.sub(r" \g<0> ", normalise(text).lower()).split())
 
 
 def overlap(one: set[str], other: set[str]) -> float:
@@ -134,12 +133,14 @@ def overlap(one: set[str], other: set[str]) -> float:
     return 2 * len(one & other) / max(1, len(one) + len(other))
 
 
-def mention_foreign_piece(
-    shares: dict[str, float], known: dict[str, float], source: str, other: str
-) -> None:
+def mention_foreign_piece(texts: list[str], others: list[str], source: str, other: str) -> None:
     """A character in many lines of one side, or a word in most, that the other side never has."""
-    for piece, share in shares.items():
+    known = lines_with_each_piece(others)
+    for piece, count in lines_with_each_piece(texts).most_common():
+        share = count / len(texts)
         is_frequent = share > (0.1 if len(piece) == 1 else 0.7)
+        if UNSPACED.fullmatch(piece) and count < MIN_IN_LARGE_SCRIPT:
+            continue
         if is_frequent and piece not in known:
             say(f"{share:.0%} of the lines of {source} have {piece!r}, and none of {other}.")
             return
@@ -176,11 +177,11 @@ def mention_chance(ours: list[set[str]], theirs: list[set[str]], source: str) ->
             return
 
 
-def share_of_lines(texts: list[str]) -> dict[str, float]:
-    """For each character and each word, the share of the lines that have it, the highest first."""
+def lines_with_each_piece(texts: list[str]) -> Counter[str]:
+    """For each character and each word, how many of the lines have it."""
     counts: Counter[str] = Counter()
     for text in texts:
-        line = UNSPACED.sub(" ", normalise(text).replace("<unk>", " "))
+        line = UNSPACED.sub(r" \g<0> ", normalise(text).replace("<unk>", " "))
         words = line.replace("...", "…").split()  # as at the end of a line that was cut short
         counts.update(sorted({*words, *"".join(words)}))
-    return {piece: count / len(texts) for piece, count in counts.most_common()}
+    return counts

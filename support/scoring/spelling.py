@@ -12,7 +12,7 @@ PUNCTUATION = set(".,;:?!")  # which a system may well get wrong in a few lines
 
 
 def mention_spacing(hypotheses: list[str], references: list[str], source: str) -> None:
-    """A tokenizer may have left "you ." or "did n't" on one side. They then miss the other's."""
+    """A tokenizer may leave "you .", "did n't" or "kü hl" on one side, and not on the other."""
     examples = []
     for hypothesis, reference in zip(hypotheses, references, strict=True):
         example = split_apart(hypothesis, reference) or split_apart(reference, hypothesis)
@@ -24,13 +24,13 @@ def mention_spacing(hypotheses: list[str], references: list[str], source: str) -
 
 
 def split_apart(text: str, other: str) -> str | None:
-    """Two or three words of `text` that `other` has as one word, with punctuation in it."""
+    """Two or three words of `text` that `other` has as one word."""
     words = text.split()
     whole_words = set(other.split()) - set(words)
     for count in (2, 3):
         for i in range(len(words) - count + 1):
             joined = "".join(words[i : i + count])
-            if joined in whole_words and not joined.isalnum() and not UNSPACED.search(joined):
+            if joined in whole_words and not UNSPACED.search(joined):
                 return " ".join(words[i : i + count])
     return None
 
