@@ -741,6 +741,12 @@ def test_a_last_frame_is_held_for_as_long_as_a_player_does(tmp_path, span, expec
         open_clips([tmp_path / "a.gif"], (1, 1.8))
 
 
+def test_a_last_slide_may_stay_only_a_little_longer_than_the_others(tmp_path):
+    first, *rest = [Image.fromarray(numbered(t)) for t in range(3)]
+    first.save(tmp_path / "a.gif", append_images=rest, duration=[1000, 1000, 1400])
+    assert numbers(*open_clips([tmp_path / "a.gif"]), 5) == [0] * 5 + [1] * 5 + [2] * 7
+
+
 def test_a_folder_is_not_cut_at_the_checkpoints_rate_in_silence(tmp_path, capsys):
     (tmp_path / "a").mkdir()
     Image.fromarray(numbered(0)).save(tmp_path / "a/0.png")

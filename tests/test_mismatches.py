@@ -604,9 +604,9 @@ def test_words_that_a_tokenizer_has_split_are_named(tmp_path, capsys):
     assert "only one has spaces as in" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("token", ["<|im_end|>", "<extra_id_0>", "</think>"])
+@pytest.mark.parametrize("token", ["<|im_end|>", "<extra_id_0>", "</think>", "dtype: object"])
 def test_a_special_token_on_one_line_is_named(tmp_path, capsys, token):
-    call(evaluate, *flags_for(tmp_path, [MANY[0] + token, *MANY[1:]], MANY))
+    call(evaluate, *flags_for(tmp_path, [f"{MANY[0]} {token}", *MANY[1:]], MANY))
     assert f"have a code such as {token!r}" in capsys.readouterr().err
 
 

@@ -18,6 +18,7 @@ from support.reading.video import PAUSE, WHOLE, Span
 
 ROUNDING = 0.001  # seconds, by which a time in a table or in a webm file may be off
 USUAL_FPS = 25  # for tolerances, where a clip's own rate is unknown
+JITTER = 0.5 / USUAL_FPS  # seconds, by which the steps between frames may differ and count as even
 FPS_IS_UNUSED = "A video is read by its own timestamps: --fps is only for folders and features."
 
 
@@ -135,10 +136,10 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
         paths = [str(path)]
         all_times, end = video_times(entry, cache)
         fps = measure_rate(all_times)
-        if fps and end - all_times[-1] > PAUSE / fps:
+        if fps and end > all_times[-1] + 1 / fps + JITTER:
             held_until = end
         gaps = np.diff(all_times)
-        is_steady = len(gaps) == 0 or bool(np.ptp(gaps) < 0.5 / USUAL_FPS)
+        is_steady = len(gaps) == 0 or bool(np.ptp(gaps) < JITTER)
     else:
         raise UserError(f"{path} is missing.")
 

@@ -76,6 +76,7 @@ CODES = [
     r"(?<!\.)[.?!]\.$",  # the same without the space
     r"\w''\w",  # the didn''t of SQL
     r'(?<!\S)""\w[^"]*""',  # the ""quotes"" of a table's cell
+    r"\bdtype: \w+$",  # the footer under a column that pandas prints
     r"&(apos|#x?[0-9a-f]+);",  # the &apos; of Moses
     r"</?(?!unk>)\|?[a-z]\w*\|?>",  # <pad>, </s> or a chat model's <|im_end|>
     r"@@ | ##\w|▁|Ġ[a-z]+Ġ|\b[a-z]{2}_[A-Z]{2}\b",  # a tokenizer's marks
