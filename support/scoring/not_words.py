@@ -78,8 +78,8 @@ CODES = [
     r'(?<!\S)""\w[^"]*""',  # the ""quotes"" of a table's cell
     r"\bdtype: \w+$",  # the footer under a column that pandas prints
     r"&(apos|#x?[0-9a-f]+);",  # the &apos; of Moses
-    r"</?(?!unk>)\|?[a-z]\w*\|?>",  # <pad>, </s> or a chat model's <|im_end|>
-    r"@@ | ##\w|▁|Ġ[a-z]+Ġ|\b[a-z]{2}_[A-Z]{2}\b",  # a tokenizer's marks
+    r"<\|\w+\|>|<[a-z]+_\w+>|</?think>",  # a chat model's <|im_end|>, or T5's <extra_id_0>
+    r"<pad>|</?s>|@@ | ##\w|▁|Ġ[a-z]+Ġ|\b[a-z]{2}_[A-Z]{2}\b",  # a tokenizer's marks
     r"\b[a-z]{3}_[A-Z][a-z]{3}\b|__[a-z]{2,3}__",  # NLLB's deu_Latn, and M2M-100's __de__
     r"%[C-E][0-9A-F]%[89AB][0-9A-F]",  # the %C3%A4 of a web address
     r"""^\[["'].*["']\]$""",  # ['a list']
