@@ -13,6 +13,7 @@ from support.errors import UserError
 from support.reading.frame_choice import INTEGER, frame_names
 
 DECIMAL = re.compile(r"[0-9]+(?:\.[0-9]+)?")
+DECIMAL_POINT = re.compile(r"[0-9]\.[0-9]")
 NEGATIVE = re.compile(r"(?:^|[_= ])-[0-9]+")  # the _-3 of frame_-3.png
 NUMBERED_WORD = re.compile(r"[A-Za-z][_-]?[0-9]+")  # the end of cam0, or of view_1
 # A time, and then a count that starts again each second: 00_01_24.png, or 20260101120001-24.png.
@@ -65,7 +66,7 @@ def check_count_has_no_sign(folder: Path, names: list[str]) -> None:
 
 def check_decimals_agree(folder: Path, names: list[str]) -> None:
     """0.10 may be a tenth of a second, or frame 10 of second 0."""
-    has_decimals = re.search(r"[0-9]\.[0-9]", "/".join(names))
+    has_decimals = DECIMAL_POINT.search("/".join(names))
     if has_decimals:
         check_orders_agree(folder, names, sorted(names, key=decimals_in))
 
@@ -146,9 +147,13 @@ def clock_runs_on(names: list[str]) -> bool:
 
 def fraction_runs_on(names: list[str], index: int) -> bool:
     """Whether the number at this index is a fraction of a second: 7_920, 7_960, 8_000, 8_040."""
+    digits = max(len(INTEGER.findall(name)[index]) for name in names)
+    # Tenths of a second rise by ones, as the count of a short clip does. Only a point tells.
+    if digits == 1 and not DECIMAL_POINT.search(names[0]):
+        return False
+
     within_seconds = []  # the steps from one frame to the next
     across_seconds = []
-    digits = max(len(INTEGER.findall(name)[index]) for name in names)
     for before, after in pairwise(integers_in(name) for name in names):
         step = (after[index] - before[index]) / 10**digits
         if before[:index] == after[:index]:
@@ -157,11 +162,6 @@ def fraction_runs_on(names: list[str], index: int) -> bool:
         # The last digit of the seconds rises by one, from 59 to 00 too.
         seconds = (after[index - 1] - before[index - 1]) % 10
         across_seconds.append((seconds or 10) + step)
-
-    # Tenths of a second rise by ones, as the count of a short clip does. Only a point tells.
-    is_like_a_count = digits == 1 and not re.search(r"[0-9]\.[0-9]", names[0])
-    if is_like_a_count:
-        return False
     return max(across_seconds) <= MAX_LEAP * median(within_seconds)
 
 

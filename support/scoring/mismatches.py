@@ -63,8 +63,10 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_one_width(hypotheses, source)
     mention_one_width(references, "the references")
 
-    mention_foreign_piece(hypotheses, references, source, "the references")
-    mention_foreign_piece(references, hypotheses, "the references", source)
+    our_pieces = lines_with_each_piece(hypotheses)
+    their_pieces = lines_with_each_piece(references)
+    mention_foreign_piece(our_pieces, their_pieces, len(hypotheses), source, "the references")
+    mention_foreign_piece(their_pieces, our_pieces, len(references), "the references", source)
     mention_copied_line(hypotheses, references, theirs, source)
     mention_misplaced(ours[-SAMPLE:], theirs[-SAMPLE:], source)
 
@@ -133,11 +135,12 @@ def overlap(one: set[str], other: set[str]) -> float:
     return 2 * len(one & other) / max(1, len(one) + len(other))
 
 
-def mention_foreign_piece(texts: list[str], others: list[str], source: str, other: str) -> None:
+def mention_foreign_piece(
+    pieces: Counter[str], known: Counter[str], lines: int, source: str, other: str
+) -> None:
     """A character in many lines of one side, or a word in most, that the other side never has."""
-    known = lines_with_each_piece(others)
-    for piece, count in lines_with_each_piece(texts).most_common():
-        share = count / len(texts)
+    for piece, count in pieces.most_common():
+        share = count / lines
         is_frequent = share > (0.1 if len(piece) == 1 else 0.7)
         if UNSPACED.fullmatch(piece) and count < MIN_IN_LARGE_SCRIPT:
             continue
