@@ -935,3 +935,11 @@ def test_translate_passes_over_no_flag(inputs, trained, tmp_path, capsys):
     assert "is a folder of clips" in refusal(translate, *flags, "--split", "test")
     call(translate, *flags, "--fit", "crop")
     assert "--fit crop overrides" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_a_video_without_its_repeated_frames_keeps_its_rate(tmp_path, name):
+    ticks = np.cumsum([0, *[1, 2, 3, 2] * 6]).tolist()
+    [clip] = open_clips([record(tmp_path / name, ticks, rate=30)])
+    assert clip.fps == pytest.approx(30, rel=0.02)
+    assert sorted(set(numbers(clip, clip.fps))) == ticks

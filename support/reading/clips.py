@@ -200,7 +200,17 @@ def measure_rate(times: np.ndarray) -> float | None:
     are_bunched = np.mean(gaps < 2 * ROUNDING) >= 0.5
     if are_bunched:
         return round(1 / gaps.mean(), 3)
-    usual_gaps = gaps[(gaps > 0) & (gaps <= PAUSE * np.median(gaps))]
+    gaps = gaps[gaps > 0]
+
+    # A screen recorder leaves out the frames that show nothing new, and that may be most of them.
+    # Each gap is then a whole number of the shortest.
+    short_gaps = gaps[gaps < PAUSE * gaps.min()]
+    steps = gaps / short_gaps.mean()
+    are_whole = np.mean(np.abs(steps - steps.round()) < 0.1) >= 0.9
+    if are_whole and len(short_gaps) >= len(gaps) / 5:
+        return round(1 / short_gaps.mean(), 3)
+
+    usual_gaps = gaps[gaps <= PAUSE * np.median(gaps)]
     return round(1 / usual_gaps.mean(), 3)
 
 
