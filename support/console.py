@@ -19,7 +19,9 @@ def say(message: str) -> None:
 
 def say_on_any_rank(message: str) -> None:
     """For what only this rank can know."""
-    tqdm.write(message, file=sys.stderr)
+    for bar in list(OPEN_BARS):  # each is drawn again at its next step
+        bar.clear()
+    print(message, file=sys.stderr)
 
 
 def progress(items: Iterable[Any] | None, label: str, **options: Any) -> tqdm:

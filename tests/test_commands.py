@@ -12,6 +12,7 @@ from jobs import Job, launch
 
 import describe
 import evaluate
+from support import console
 from support.files import connect, read_log
 
 
@@ -107,3 +108,9 @@ def test_scoring_files_does_not_wait_for_pytorch():
         cwd=ROOT,
         check=True,
     )
+
+
+def test_a_message_leaves_no_bar_behind(capsys):
+    with console.progress(None, "translating", total=3, delay=60):
+        console.say("A clip is resampled.")
+    assert capsys.readouterr().err.strip() == "A clip is resampled."
