@@ -34,7 +34,7 @@ class DataOptions(Flags):
     frames: str | None = None
     """The folder that holds the clips, if they are not under --data."""
     columns: str | None = None
-    """A table's columns, such as video=yid,text=raw-text. Also start, end, split and name."""
+    """A table's columns, such as video=yid,text=raw-text. Also start, end, split, fps, name."""
     fps: float | None = None
     """The frame rate of folders of frames. It is known for the named data sets."""
     lang: str | None = None

@@ -637,3 +637,23 @@ def test_each_split_may_count_its_clips_anew(tmp_path, capsys):
         put(tmp_path / f"{split}.csv", f"video,text\n1.mp4,rain in {split}\n")
     call(check, "--data", tmp_path)
     assert "No problems" in "".join(capsys.readouterr())
+
+
+def test_each_folder_has_the_rate_of_its_row(tmp_path, capsys):
+    clip(tmp_path / "a", 60), clip(tmp_path / "b.mp4", 50)
+    rows = ["a,0,1,rain,10", 'a,1,2,snow,"12,0"', "a,0,2,sun,30000/1001", "b.mp4,0,1,fog,unknown"]
+    put(tmp_path / "test.csv", "\n".join(["video,start,end,text,FPS", *rows]))
+    assert [row[2] for row in listing(capsys, "--data", tmp_path)] == ["10", "12", "60", "25"]
+
+    flags = ["--data", tmp_path, "--fps", 10]
+    assert "row 3 has 12 frames a second, and --fps is 10" in refusal(check, *flags)
+    capsys.readouterr()
+    ignoring = listing(capsys, *flags, "--columns", "fps=")
+    assert [row[2] for row in ignoring] == ["10", "10", "20", "25"]
+
+
+@pytest.mark.parametrize("rate", ["fast", "0", "0/0", "-25", "nan"])
+def test_a_rate_that_is_no_number_is_refused(tmp_path, rate):
+    clip(tmp_path / "a")
+    put(tmp_path / "test.csv", f"video,text,fps\na,rain,{rate}\n")
+    assert f"row 2: '{rate}' is no frame rate" in refusal(check, "--data", tmp_path)

@@ -273,7 +273,8 @@ def test_a_quotation_swallows_no_rows(tmp_path, capsys, separator):
         ("c", 'Sleep."'),
         ("d", "He said so."),
     ]
-    assert "row 2: a quote" in refusal(evaluate, *flags(*speech))
+    cause = "a.csv has 4" if separator == "\t" else "row 2: a quote"  # tabs need no quotes
+    assert cause in refusal(evaluate, *flags(*speech))
     assert scored(capsys, *flags(("a", '"Well, yes,\nit rains."'), ("b", "No.")))["sentences"] == 2
 
 
@@ -623,3 +624,11 @@ def test_decomposed_letters_are_not_taken_for_another_order(tmp_path, capsys):
     decomposed = [unicodedata.normalize("NFD", line) for line in references]
     call(evaluate, *flags_for(tmp_path, decomposed, references))
     assert "order" not in capsys.readouterr().err
+
+
+def test_flags_that_only_a_model_would_use_are_named(tmp_path, capsys):
+    flags = flags_for(tmp_path, MANY, MANY)
+    call(evaluate, *flags, "--lang", "de")
+    assert "Unused" not in capsys.readouterr().err
+    call(evaluate, *flags, "--beams", 4, "--out", tmp_path)
+    assert "Unused: --out, --beams." in capsys.readouterr().err

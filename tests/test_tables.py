@@ -132,3 +132,14 @@ def test_a_second_header_in_another_order_is_refused(read):
 def test_rows_that_are_all_short_hide_no_part_of_a_sentence(read):
     with pytest.raises(UserError, match="cut the sentence in train.csv row 2"):
         read("video,text,signer,notes\na.mp4,It costs 1,000.\n")
+
+
+@pytest.mark.parametrize("other", ['He said "no" to it.', '"No," he said.', '"It goes on'])
+def test_cells_that_were_only_joined_with_tabs_keep_their_quotes(read, other):
+    rows = [["a", '"It rains."'], ["b", other], ["c", 'and ends."']]
+    content = "".join(f"{name}\t{text}\n" for name, text in [["video", "text"], *rows])
+    assert [cells for _, cells in read(content)] == rows
+
+
+def test_a_spreadsheets_quotes_between_tabs_are_no_text(read):
+    assert read('video\ttext\na\t"Yes, it rains."\n')[0][1] == ["a", "Yes, it rains."]

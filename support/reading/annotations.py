@@ -18,8 +18,8 @@ from support.reading.tables import read_table
 from support.reading.times import UNSET, seconds_in
 from support.reading.video import Span
 
-OPTIONAL_ROLES = frozenset({"name", "start", "end", "split", "whole"})
-OWN_COLUMNS = {"video": "video", "text": "text", "start": "start", "end": "end", "split": "split"}
+OPTIONAL_ROLES = frozenset({"name", "start", "end", "split", "fps", "whole"})
+OWN_COLUMNS = {role: role for role in ("video", "text", "start", "end", "split", "fps")}
 PHOENIX_COLUMNS = {"video": "name", "text": "translation", "start": "start", "end": "end"}
 HOW2SIGN_COLUMNS = {
     "name": "sentence_name",
@@ -39,6 +39,7 @@ TIME = re.compile(
     """,
     re.VERBOSE,
 )
+RATE = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?)(?:/([1-9][0-9]{0,8}))?")
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Row:
     split: str | None = None
     whole: str | None = None  # How2Sign's recording, of which `video` is a part cut beforehand
     length: str = ""  # in frames
+    fps: str = ""
 
     @property
     def span(self) -> Span | None:
@@ -76,6 +78,17 @@ class Row:
             cause = f"the {role} {cell!r} is neither seconds nor hh:mm:ss.fff"
             raise UserError(f"{self.where}: {cause}.")
         return round(seconds_in(time), 6)
+
+    @property
+    def rate(self) -> float | None:
+        """Its frames a second: a number, or a fraction such as ffprobe's 30000/1001."""
+        if not self.fps:
+            return None
+        match = RATE.fullmatch(self.fps.replace(",", "."))
+        if match is None or float(match[1]) == 0:
+            advice = "mend it, or give --columns fps= to ignore that column"
+            raise UserError(f"{self.where}: {self.fps!r} is no frame rate; {advice}.")
+        return float(match[1]) / int(match[2] or 1)
 
     @property
     def clip_name(self) -> str:
@@ -114,7 +127,7 @@ def parse_columns(text: str) -> Columns:
             continue
         words = [column_name(word) for word in pair.split("=")]
         if len(words) != 2 or words[0] not in {"video", "text", *OPTIONAL_ROLES}:
-            roles = "video, text, start, end, split and name"
+            roles = "video, text, start, end, split, fps and name"
             raise UserError(f"--columns takes ROLE=COLUMN,..., with the roles {roles}.")
         role, name = words
         columns[role] = name

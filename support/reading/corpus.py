@@ -1,5 +1,6 @@
 """A data set on disk: its splits, the clips that each lists, and which of those are fit to use."""
 
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from support.errors import UserError
 from support.options import DataOptions, fields_of
 from support.reading import annotations, layouts, manifest
 from support.reading.annotations import Row
+from support.reading.arrays import is_array
 from support.reading.clips import Clip, Entry
 from support.reading.file_cache import open_cache
 from support.reading.folders import Finder
@@ -189,9 +191,19 @@ class Corpus:
             split=row.split or "",
             where=row.where,
             span=span,
-            fps=self.fps,
+            fps=self.rate_of(row, paths[0]),
             listed_frames=int(row.length) if row.length.isdecimal() else 0,
         )
+
+    def rate_of(self, row: Row, path: Path) -> float | None:
+        """That of a folder or a file of features. A video tells its own, whatever its row says."""
+        is_video = path.is_file() and not is_array(path)
+        rate = None if is_video else row.rate
+        given = None if "fps" in self.args.inherited else self.args.fps
+        if rate and given and not math.isclose(rate, given, rel_tol=0.02):
+            cause = f"{row.where} has {rate:g} frames a second, and --fps is {given:g}"
+            raise UserError(f"{cause}; correct one, or give --columns fps= to ignore that column.")
+        return rate or self.fps
 
     def clips(self, splits: Sequence[str], scored: bool = False) -> list[Clip]:
         """These splits' clips, stamped. A bad one is refused, or named and put in `skipped`."""

@@ -140,6 +140,7 @@ def unread_columns(path: Path, lines: list[str], header: TableHeader) -> dict[in
 def split_rows(path: Path, lines: list[str], header: TableHeader) -> Iterator[WrittenRow]:
     """Each row below the header. A row may span lines."""
     body = "".join(lines[header.line + 1 :])
+    quote = None if quotes_are_text(body, header) else '"'
 
     # Only csv's strict reader refuses a stray quote, but it refuses spaces after a quoted cell too.
     # So those spaces are removed first.
@@ -148,7 +149,11 @@ def split_rows(path: Path, lines: list[str], header: TableHeader) -> Iterator[Wr
     body = re.sub(quoted_text + spaces_to_end, r"\1", body, flags=re.MULTILINE)
 
     reader = csv.reader(
-        io.StringIO(body), delimiter=header.separator, skipinitialspace=True, strict=True
+        io.StringIO(body),
+        delimiter=header.separator,
+        quotechar=quote,
+        skipinitialspace=True,
+        strict=True,
     )
     first_number = header.line + 2  # people count from 1
     number = first_number
@@ -163,6 +168,16 @@ def split_rows(path: Path, lines: list[str], header: TableHeader) -> Iterator[Wr
     except csv.Error:
         advice = "double it, and quote its cell"
         raise UserError(f'{path.name} row {number}: a quote (") is stray; {advice}.') from None
+
+
+def quotes_are_text(body: str, header: TableHeader) -> bool:
+    """A script may just join its cells with tabs. It then has quotes as no table's writer would."""
+    if header.separator != "\t" or '"' not in body or '""' in body:
+        return False
+    rows = [line.split("\t") for line in body.split("\n") if line.strip()]
+    is_a_row_a_line = header.width > 1 and all(len(cells) >= header.width for cells in rows)
+    with_quotes = [cell.strip() for cells in rows for cell in cells if '"' in cell]
+    return is_a_row_a_line and not all(re.fullmatch('"[^"]*"', cell) for cell in with_quotes)
 
 
 def check_holds_no_rows(cells: list[str], header: TableHeader, where: str) -> None:

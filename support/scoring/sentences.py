@@ -5,13 +5,14 @@ A file is a table, or has a sentence a line, perhaps after its clip's name and a
 
 import io
 import re
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
+from support import options
 from support.console import say
 from support.errors import UserError
 from support.files import read_text
-from support.options import EvaluationOptions
+from support.options import EvaluationOptions, TranslationOptions
 from support.reading import annotations, table_header, tables
 from support.scoring.columns import (
     TABLE_SUFFIXES,
@@ -58,6 +59,7 @@ SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 
 def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     """The hypotheses of --hyp, in the order of the references, and the references of --ref."""
+    mention_unused_flags(args)
     references = as_references(read_sentences("ref", args))
     check_no_word_is_unknown(references.texts, references.source)
     check_no_wrapper(references.texts, references.source)
@@ -73,6 +75,16 @@ def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     check_no_clip_is_repeated(references)
     mention_odd_references(references)
     return texts, replace(references, translated_as=hypotheses.names)
+
+
+def mention_unused_flags(args: EvaluationOptions) -> None:
+    unused = []
+    for field in fields(TranslationOptions):
+        is_for_files = field.name in ("columns", "lang", "split")
+        if not is_for_files and getattr(args, field.name) != field.default:
+            unused.append(options.flag(field.name))
+    if unused:
+        say(f"With --hyp, no model runs and no file is written. Unused: {', '.join(unused)}.")
 
 
 def read_other_system(references: Sentences, args: EvaluationOptions) -> list[str] | None:
