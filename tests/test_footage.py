@@ -943,3 +943,9 @@ def test_a_video_without_its_repeated_frames_keeps_its_rate(tmp_path, name):
     [clip] = open_clips([record(tmp_path / name, ticks, rate=30)])
     assert clip.fps == pytest.approx(30, rel=0.02)
     assert sorted(set(numbers(clip, clip.fps))) == ticks
+
+
+def test_a_short_last_frame_is_not_held(tmp_path):
+    [clip] = open_clips([record(tmp_path / "a.mkv", [0, 50, 100, 150], bf="0")])
+    assert numbers(clip, 25) == [0] * 50 + [50] * 50 + [100] * 50 + [150]
+    assert numbers(clip, clip.fps) == [0, 50, 100, 150]

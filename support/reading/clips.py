@@ -57,7 +57,7 @@ class Clip(Entry):
 
     times: np.ndarray  # of each frame, in seconds
     is_steady: bool = True  # whether those are evenly spaced. A screen recording's are not.
-    held_until: float = 0  # seconds, if a video stays on its last frame, as a GIF often does
+    held_until: float = 0  # seconds, if its last frame has a length of its own, as in many GIFs
     files: list[str] | None = None  # those of its frames, if it is a part of a folder
     doubt: str | None = None  # a sign that its folder lacks frames, or has too many
     # Two checksums, if they were asked for: of the whole video or folder, and of this part of it.
@@ -81,7 +81,9 @@ class Clip(Entry):
 
         span = self.span or WHOLE
         start = max(span.start, self.times[0])
-        end = max(self.times[-1] + 1 / self.fps, min(self.held_until, span.end))
+        end = self.times[-1] + 1 / self.fps
+        if self.held_until:  # however short that is, the last frame gets a tick
+            end = max(self.times[-1] + 1 / max(fps, self.fps), min(self.held_until, span.end))
         is_off = abs(span.end - end) > tolerance(self.fps, self.is_steady)
         if math.isfinite(span.end) and is_off:  # the last frame stays on screen until then
             end = span.end
@@ -136,7 +138,8 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
         paths = [str(path)]
         all_times, end = video_times(entry, cache)
         fps = measure_rate(all_times)
-        if fps and end > all_times[-1] + 1 / fps + JITTER:
+        last_length = end - all_times.max(initial=0)  # which is 0 if the file does not say
+        if fps and last_length and abs(last_length - 1 / fps) > JITTER:
             held_until = end
         gaps = np.diff(all_times)
         is_steady = len(gaps) == 0 or bool(np.ptp(gaps) < JITTER)
