@@ -632,3 +632,34 @@ def test_flags_that_only_a_model_would_use_are_named(tmp_path, capsys):
     assert "Unused" not in capsys.readouterr().err
     call(evaluate, *flags, "--beams", 4, "--out", tmp_path)
     assert "Unused: --out, --beams." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "hyp, ref, is_named",
+    [
+        ("references.txt", "predictions.txt", True),
+        ("test.ref.txt", "test.txt", True),
+        ("a.txt", "hypotheses.txt", True),
+        ("test.txt", "test.ref.txt", False),
+        ("output_refined.txt", "output_gold.txt", False),
+        ("a.txt", "b.txt", False),
+    ],
+)
+def test_files_that_are_named_the_other_way_round_are_named(tmp_path, capsys, hyp, ref, is_named):
+    call(evaluate, "--hyp", written(tmp_path / hyp, MANY), "--ref", written(tmp_path / ref, MANY))
+    assert ("swapped" in capsys.readouterr().err) == is_named
+
+
+def test_a_limit_on_one_sides_words_is_named(tmp_path, capsys):
+    whole = [text + " warm" * (n % 4) for n, text in enumerate(MANY)]
+    cut = [" ".join(text.split()[:4]) for text in whole]
+    for sides, is_named in (((cut, whole), True), ((whole, cut), True), ((MANY, MANY), False)):
+        call(evaluate, *flags_for(tmp_path, *sides))
+        assert ("words, and none has more" in capsys.readouterr().err) == is_named
+
+
+def test_a_word_in_the_place_of_sentences_is_named(tmp_path, capsys):
+    filled = ["TODO" if n % 10 == 5 else text for n, text in enumerate(MANY)]
+    for sides in ((filled, MANY), (MANY, filled)):
+        call(evaluate, *flags_for(tmp_path, *sides))
+        assert "are 'TODO'" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import random
 import re
+import statistics
 from collections import Counter
 
 import numpy as np
@@ -15,6 +16,7 @@ MIN_SENTENCES = 20  # fewer show nothing by their shares
 MIN_SORTED = 8  # different sentences. So many are in order by chance once in 40,000 times.
 MIN_IN_LARGE_SCRIPT = 10  # lines. Of Chinese's many characters, one may be in fewer by chance.
 MIN_CUT = 4  # different sentences
+MIN_FILLED = 3  # lines with one text, each beside another sentence
 SAMPLE = 200  # the last sentences, for the slower checks. A line lost anywhere shifts those.
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
 SENTENCE_ENDS = (".", "!", "?")  # which a title or a header lacks
@@ -52,6 +54,8 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_spacing(hypotheses, references, source)
     mention_spelling(hypotheses, references, source)
     mention_sorted(hypotheses, references, source)
+    mention_filler(hypotheses, references, source)
+    mention_filler(references, hypotheses, "the references")
 
     ours = [words_of(text) for text in hypotheses]
     theirs = [words_of(text) for text in references]
@@ -62,6 +66,8 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
 
     mention_one_width(hypotheses, source)
     mention_one_width(references, "the references")
+    mention_word_limit(hypotheses, references, source)
+    mention_word_limit(references, hypotheses, "the references")
 
     our_pieces = lines_with_each_piece(hypotheses)
     their_pieces = lines_with_each_piece(references)
@@ -91,6 +97,30 @@ def mention_one_width(texts: list[str], source: str) -> None:
     if longest >= MIN_CUT and longest > 2 * max(shorter, default=0):
         cause = f"{longest} sentences of {source} have about {width} characters, and none has more"
         say(f"{cause}; check that they were not cut off.")
+
+
+def mention_word_limit(texts: list[str], partners: list[str], source: str) -> None:
+    """The longest sentences are the most common, and the other side goes on after them."""
+    lengths = [len(text.split()) for text in texts]
+    limit = max(lengths)
+    at_limit = [other for length, other in zip(lengths, partners, strict=True) if length == limit]
+    go_on = sum(len(other.split()) > limit for other in at_limit)
+    if statistics.mode(lengths) == limit and go_on >= max(MIN_CUT, len(at_limit) / 2):
+        cause = f"{len(at_limit)} sentences of {source} have {limit} words, and none has more"
+        say(f"{cause}; check that they were not cut off.")
+
+
+def mention_filler(texts: list[str], partners: list[str], source: str) -> None:
+    """Such as TODO or ERROR: it is in many lines, and has no word of any of their partners."""
+    partners_of: dict[str, list[str]] = {}
+    for text, other in zip(texts, partners, strict=True):
+        partners_of.setdefault(text, []).append(other)
+    for text, others in partners_of.items():
+        is_repeated = text and len(set(others)) >= MIN_FILLED and not text.endswith(SENTENCE_ENDS)
+        if is_repeated and words_of(text).isdisjoint(words_of(" ".join(others))):
+            cause = f"{len(others)} lines of {source} are {text[:60]!r}"
+            say(f"{cause}; if that marks a missing sentence, it is scored as a wrong one.")
+            return
 
 
 def mention_shift(ours: list[set[str]], theirs: list[set[str]], source: str) -> None:

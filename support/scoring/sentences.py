@@ -54,6 +54,8 @@ GZIP_SIGNATURE = b"\x1f\x8b"
 WHOSE = r"(\w+_|(?i:model|system|ground|gold) )"
 LIKE_A_HEADER = re.compile(rf"#* *({WHOSE}?{LABEL}\W+)+|,?0\n")
 COLUMN_NAME = re.compile(r'(^|[,;])"?(?i:pred\w*|hyp\w*|ref|reference|text|sentence)"?([,;]\S|$)')
+NAME_OF_REFERENCES = re.compile("(ref|reference|gold|gt|(ground)?truth|target|label)s?")
+NAME_OF_TRANSLATIONS = re.compile("(pred|prediction|predicted|hypo?|hypothes[ei]|output)s?")
 SEPARATOR = re.compile(r"[\t|]")  # between a name and its sentence
 
 
@@ -67,6 +69,7 @@ def read_files(args: EvaluationOptions) -> tuple[list[str], Sentences]:
     if args.period:
         check_period_can_be_added(references.texts, references.source)
     hypotheses = read_sentences("hyp", args)
+    mention_swap(hypotheses, references)
     texts = in_order_of(references, hypotheses, "hyp", args)
 
     if hypotheses.names and not references.names:  # --compare can then be paired by them
@@ -85,6 +88,21 @@ def mention_unused_flags(args: EvaluationOptions) -> None:
             unused.append(options.flag(field.name))
     if unused:
         say(f"With --hyp, no model runs and no file is written. Unused: {', '.join(unused)}.")
+
+
+def mention_swap(hypotheses: Sentences, references: Sentences) -> None:
+    """The scores are not symmetric. Only the names of the files or columns tell which is which."""
+    ours, theirs = [side.column or Path(side.source).name for side in (hypotheses, references)]
+    if likeness_to_references(ours) > likeness_to_references(theirs):
+        say(f"The translations are {ours}, and the references {theirs}; are they swapped?")
+
+
+def likeness_to_references(name: str) -> int:
+    """1 for a name such as gold.txt, -1 for one such as predictions.txt, and otherwise 0."""
+    words = re.findall("[a-z]+", name.lower())
+    says_references = any(NAME_OF_REFERENCES.fullmatch(word) for word in words)
+    says_translations = any(NAME_OF_TRANSLATIONS.fullmatch(word) for word in words)
+    return int(says_references) - int(says_translations)
 
 
 def read_other_system(references: Sentences, args: EvaluationOptions) -> list[str] | None:
