@@ -479,12 +479,12 @@ def test_videos_among_many_pictures_are_not_passed_over_in_silence(tmp_path, cap
 
 def test_a_video_without_true_timestamps_is_read_whole_and_never_cut(tmp_path):
     with av.open(
-        record(tmp_path / "a.avi", range(60), g="20", bf="3")
-    ) as container:  # AVI cannot say B-frames' times
+        record(tmp_path / "a.wmv", range(60), g="20", bf="3")
+    ) as container:  # It cannot say B-frames' times
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
-    assert numbers(*open_clips([tmp_path / "a.avi"])) == list(range(60))
+    assert numbers(*open_clips([tmp_path / "a.wmv"])) == list(range(60))
     with pytest.raises(UserError, match="encode it again"):
-        numbers(*open_clips([tmp_path / "a.avi"], span=(1.2, 2)))
+        numbers(*open_clips([tmp_path / "a.wmv"], span=(1.2, 2)))
     synthetic.write_video(tmp_path / "a.mp4", frames)
     assert numbers(*open_clips([tmp_path / "a.mp4"], span=(1.2, 2))) == list(range(30, 50))
 
@@ -949,3 +949,50 @@ def test_a_short_last_frame_is_not_held(tmp_path):
     [clip] = open_clips([record(tmp_path / "a.mkv", [0, 50, 100, 150], bf="0")])
     assert numbers(clip, 25) == [0] * 50 + [50] * 50 + [100] * 50 + [150]
     assert numbers(clip, clip.fps) == [0, 50, 100, 150]
+
+
+@pytest.mark.parametrize("b_frames", ["0", "3"])
+def test_a_pause_in_an_avi_with_h264_is_at_its_own_frame(tmp_path, b_frames):
+    path = record(tmp_path / "a.avi", [*range(25), *range(63, 120)], g="20", bf=b_frames)
+    shown = [*range(25), *[24] * 38, *range(63, 120)]
+    assert numbers(*open_clips([path]), 25) == shown
+    assert numbers(*open_clips([path], span=(0.8, 2.8)), 25) == shown[20:70]
+    assert numbers(*open_clips([path], span=(4, 4.8)), 25) == shown[100:]
+
+
+def test_a_pause_in_an_mpg_is_kept(tmp_path):
+    path = record(tmp_path / "a.mpg", [*range(25), *range(63, 200)], codec="mpeg2video")
+    assert len(numbers(*open_clips([path]), 25)) == 200
+
+
+def test_a_gif_whose_steps_are_rounded_has_their_mean_rate(tmp_path):
+    [clip] = open_clips([record(tmp_path / "a.gif", range(61), rate=60, codec="gif")])
+    assert clip.fps == pytest.approx(60, rel=0.02)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 3, 4], [0, 1, 3, 2, 4]])
+def test_an_mp4_with_a_fragment_missing_or_misplaced_is_refused(tmp_path, order):
+    path = tmp_path / "a.mp4"
+    flags = "frag_keyframe+empty_moov+default_base_moof+skip_trailer"
+    with av.open(path, "w", options={"movflags": flags}) as container:
+        options = {"g": "10", "sc_threshold": "0"}
+        stream = container.add_stream("libx264", 25, options, width=64, height=32)
+        for t in range(50):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(numbered(t))))
+        container.mux(stream.encode())
+    assert numbers(*open_clips([path])) == list(range(50))
+
+    start, *fragments = re.split(b"(?s)(?=....moof)", path.read_bytes())
+    path.write_bytes(start + b"".join(fragments[i] for i in order))
+    with pytest.raises(UserError, match="truncated or damaged"):
+        open_clips([path])
+
+
+def test_one_folder_in_doubt_does_not_hide_the_next(tmp_path, capsys):
+    notices = Notices(Config())
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        for t in (1, 2, 3, 9):
+            Image.fromarray(numbered(t)).save(tmp_path / name / f"{t}.png")
+        notices.tell(*open_clips([tmp_path / name]), None)
+    assert capsys.readouterr().err.count("leap after 3.png") == 2

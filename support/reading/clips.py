@@ -210,7 +210,8 @@ def measure_rate(times: np.ndarray) -> float | None:
     short_gaps = gaps[gaps < PAUSE * gaps.min()]
     steps = gaps / short_gaps.mean()
     are_whole = np.mean(np.abs(steps - steps.round()) < 0.1) >= 0.9
-    if are_whole and len(short_gaps) >= len(gaps) / 5:
+    are_only_rounded = steps.max() < 2.5  # as the 20, 10, 20 ms of a GIF with 60 frames a second
+    if are_whole and not are_only_rounded and len(short_gaps) >= len(gaps) / 5:
         return round(1 / short_gaps.mean(), 3)
 
     usual_gaps = gaps[gaps <= PAUSE * np.median(gaps)]

@@ -27,7 +27,8 @@ MAX_ZEROS = 4095  # in a row. A failed copy leaves whole blocks of them.
 class Found(NamedTuple):
     """What a pass over all of a file's packets has found."""
 
-    times: list[float]  # of the frames
+    frames: int
+    times: list[float]  # of those that are shown
     listed_frames: int  # in the file's own index
     seconds: float  # up to which any stream goes, the sound's too
     position: int  # the byte up to which any goes
@@ -56,18 +57,18 @@ def has_lost_its_end(video: Video, path: Path) -> bool:
 
 
 def has_lost_a_part(video: Video, path: Path, found: Found) -> bool:
-    if video.stream.frames and not found.times:
+    if video.stream.frames and not found.frames:
         return True
 
-    lacks_listed_frames = len(found.times) < found.listed_frames
+    lacks_listed_frames = found.frames < found.listed_frames
     match video.container.format.name.partition(",")[0]:
         case "avi":  # its last frame may be held long
             declared = frames_of_avi(video) * float(video.stream.time_base or 0)
             return found.seconds < declared - 0.1 and lacks_listed_frames
         case "mov":  # to join a part of another codec, FFmpeg writes empty frames
-            return lacks_listed_frames or not structure.mp4_is_whole(path)
+            return lacks_listed_frames or not structure.mp4_is_whole(path, has_pause(found.times))
         case "mxf":  # whose duration is counted in frames
-            return len(found.times) < (video.stream.duration or 0)
+            return found.frames < (video.stream.duration or 0)
         case "asf":
             return not structure.wmv_is_whole(path)
         case "gif":

@@ -8,6 +8,8 @@ from support.console import say_on_any_rank
 from support.reading.clips import Clip
 from support.reading.shapes import Shape, training_shape
 
+MAX_DOUBTS = 10
+
 
 class Changed(NamedTuple):
     """Numbers of clips."""
@@ -17,18 +19,18 @@ class Changed(NamedTuple):
 
 
 class Notices:
-    """Each rank names the first clip that it resamples, that it reshapes, and that is in doubt."""
+    """Each rank names the first clip that it resamples or reshapes, and the first few in doubt."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.resampled: set[Clip] = set()
         self.reshaped: set[Clip] = set()
-        self.has_told_of_doubt = False
+        self.doubts: set[str] = set()
 
     def tell(self, clip: Clip, recorded: Shape | None) -> None:
-        if clip.doubt and not self.has_told_of_doubt:
+        if clip.doubt and clip.doubt not in self.doubts and len(self.doubts) < MAX_DOUBTS:
             say_on_any_rank(f"{clip.doubt}; `python data.py` names every such clip.")
-            self.has_told_of_doubt = True
+            self.doubts.add(clip.doubt)
 
         changes = []
         rate = self.config.frame_rate

@@ -101,7 +101,7 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
                 continue
 
             time = math.nan
-            if packet.pts is not None and not video.is_mpg and not may_be_fields:
+            if packet.pts is not None and not (video.is_mpg or video.is_h264_avi or may_be_fields):
                 time = video.seconds(packet.pts)
             duration = (packet.duration or 0) * float(packet.time_base or 0)
             packets.append(Packet(time, duration, packet.is_keyframe, packet.is_discard))
@@ -114,8 +114,8 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
             or damage.has_lost_its_end(video, path)
         )
         if span is None and not is_broken:
-            times = [packet.time for packet in packets]
-            found = damage.Found(times, indexed, reached, position)
+            times = [packet.time for packet in packets if not packet.is_discarded]
+            found = damage.Found(len(packets), times, indexed, reached, position)
             is_broken = damage.has_lost_a_part(video, path, found)
         if is_broken:
             advice = "copy it again, or if it was joined from parts, let FFmpeg encode them as one"

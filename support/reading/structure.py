@@ -2,6 +2,7 @@
 
 import os
 import struct
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
 from uuid import UUID
@@ -11,20 +12,25 @@ FILE_PROPERTIES = UUID("8CABDCA1-A947-11CF-8EE4-00C00C205365").bytes_le
 DATA = UUID("75B22636-668E-11CF-A6D9-00AA0062CE6C").bytes_le
 
 
-def mp4_is_whole(path: Path) -> bool:
+def mp4_is_whole(path: Path, has_pause: bool) -> bool:
     """An mp4 is a row of boxes, each with its size and name. A recorder's has many fragments."""
-    is_fragmented = False
+    numbers: list[int] = []  # of the fragments
     with path.open("rb") as file:
         while len(header := file.read(8)) == 8:
             size = int.from_bytes(header[:4])
             name = header[4:]
             if not name.isalnum():  # no box starts here. In other mp4s that may be a camera's data.
-                return not is_fragmented
+                return not numbers
             if size < 8:  # a mark for the last box, or for one of over 4 GB
                 break
-            is_fragmented = is_fragmented or name == b"moof"
-            file.seek(size - 8, os.SEEK_CUR)
-    return True
+            next_box = file.tell() + size - 8
+            if name == b"moof":  # which starts with a box of 16 bytes, that ends with its number
+                numbers.append(int.from_bytes(file.read(16)[12:]))
+            file.seek(next_box)
+
+    # A recorder may pause, and some programs number in their own way. Both together are a loss.
+    skips_a_number = any(after - before > 1 for before, after in pairwise(numbers))
+    return not (has_pause and skips_a_number)
 
 
 def wmv_is_whole(path: Path) -> bool:

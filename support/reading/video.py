@@ -27,6 +27,7 @@ CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,asf,flv,ogg,mxf"
 SIDE_BY_SIDE = 1
 TOP_AND_BOTTOM = 2
 PAUSE = 1.5  # times the usual step between frames. Rounded times, as 0, 33, 67, differ by less.
+MAX_GUESSING_ERROR = 0.25  # seconds. A frame of an mpg that comes still later follows a pause.
 SEEK_AFTER = 1  # seconds. A range that starts sooner is decoded from the first frame.
 
 
@@ -55,6 +56,14 @@ class Video(NamedTuple):
     def is_mpg(self) -> bool:
         """Such a file stores the times of only some frames, and FFmpeg guesses the others."""
         return self.container.format.name == "mpeg"
+
+    @property
+    def is_h264_avi(self) -> bool:
+        """FFmpeg guesses such frames' times wrongly. Each is shown when it leaves the decoder."""
+        return self.container.format.name == "avi" and self.stream.cctx.name == "h264"
+
+    def timestamp_of(self, frame: av.VideoFrame) -> int | None:
+        return frame.dts if self.is_h264_avi else frame.pts
 
 
 class Opening(NamedTuple):
@@ -85,7 +94,7 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
             stream = find_stream(container, path, options)
             start = (container.start_time or 0) / av.time_base
             if container.format.name == "avi":
-                start += avi_delay(path, stream.index, options)
+                start += avi_delay(path, options)
             video = Video(container, stream, start)
             if codecs:
                 prepare_decoder(stream)
@@ -101,16 +110,21 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
         raise UserError(f"{path} is damaged, truncated, or not {kinds}.") from None
 
 
-def avi_delay(path: Path, index: int, options: dict[str, str]) -> float:
-    """An AVI stores no times. If its codec may reorder frames, FFmpeg makes each a frame late."""
+def avi_delay(path: Path, options: dict[str, str]) -> float:
+    """An AVI stores only when to decode each frame. A codec that reorders them shows each later."""
     with av.open(path, container_options=options) as container:
-        first, *later = islice(container.demux(container.streams[index]), 10)
+        video = Video(container, find_stream(container, path, options), start=0)
+        if video.is_h264_avi:
+            prepare_decoder(video.stream)
+            frame = next_frame(video)
+            return video.seconds(frame.dts or 0) if frame else 0.0
+
+        first, *later = islice(container.demux(video.stream), 10)
         if first.pts is None or first.dts is None:
             return 0.0
         # The first frame may be held for long, and its delay is then longer than the others'.
         steps = np.diff([packet.dts for packet in later if packet.dts is not None])
-        delay = steps.min(initial=first.pts - first.dts)
-        return int(delay) * float(first.time_base or 0)
+        return video.seconds(int(steps.min(initial=first.pts - first.dts)))
 
 
 def cannot_be_cut(path: Path) -> UserError:
@@ -147,7 +161,8 @@ def first_time_shown(video: Video, codecs: bool) -> float:
     """
     if codecs:
         frame = next_frame(video)
-        return video.seconds(frame.pts or 0) if frame and frame.key_frame else math.inf
+        timestamp = video.timestamp_of(frame) if frame and frame.key_frame else None
+        return math.inf if timestamp is None else video.seconds(timestamp)
     for packet in from_first_key_frame(video):
         if not packet.is_discard:
             return video.seconds(packet.pts or packet.dts or 0)
@@ -212,13 +227,15 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
         field_order = video.stream.cctx.field_order
         for frame in pictures.deinterlaced(decode_packets(video, path), field_order):
             time = video.seconds(frame.pts or 0, frame.time_base)
-            if step and (frame.pts is None or video.is_mpg):
+            is_guessed = video.is_mpg and time < previous_time + step + MAX_GUESSING_ERROR
+            if step and (frame.pts is None or is_guessed):
                 time = previous_time + step
             if span and time < previous_time:
                 raise cannot_be_cut(path)
             previous_time = time
             step = frame.duration * float(frame.time_base or 0)
-            step = step or 1 / float(video.stream.guessed_rate or 25)
+            if not step or video.is_h264_avi:  # which may count in far smaller steps
+                step = 1 / float(video.stream.guessed_rate or 25)
             check_has_one_view(frame, path)
 
             # Only the codec tells of a change, as when television switches from 4:3 to 16:9.
@@ -268,4 +285,5 @@ def decode_packets(video: Video, path: Path) -> Iterator[av.VideoFrame]:
         for frame in video.stream.decode(packet):
             if frame.is_corrupt:
                 raise UserError(f"{path} is damaged at {video.seconds(frame.pts or 0):.2f} s.")
+            frame.pts = video.timestamp_of(frame)
             yield frame
