@@ -4,6 +4,7 @@ import gzip
 import json
 import pickle
 import random
+import re
 import unicodedata
 
 import pytest
@@ -663,3 +664,45 @@ def test_a_word_in_the_place_of_sentences_is_named(tmp_path, capsys):
     for sides in ((filled, MANY), (MANY, filled)):
         call(evaluate, *flags_for(tmp_path, *sides))
         assert "are 'TODO'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("line", ["**{}**", '="{}"', "RAIN NORTH DAY -> {}"])
+def test_bold_formulas_and_glosses_are_refused(tmp_path, line):
+    lines = [line.format(text) for text in MANY]
+    assert re.search(
+        "starts or ends|a label", refusal(evaluate, *flags_for(tmp_path, lines, lines))
+    )
+
+
+def test_a_word_between_all_the_lines_is_named(tmp_path, capsys):
+    sides = [[f"assistant\n{text}{end}" for text in MANY] for end in (" warm", "")]
+    call(evaluate, *flags_for(tmp_path, *sides))
+    assert "share the line 'assistant'" in capsys.readouterr().err
+
+
+def test_a_header_among_the_lines_is_named(tmp_path, capsys):
+    sides = [[*MANY[:9], word, *MANY[9:]] for word in ("prediction", "reference")]
+    call(evaluate, *flags_for(tmp_path, *sides))
+    assert "no sentences, as 'reference'" in capsys.readouterr().err
+
+
+def test_translations_that_hold_their_references_are_named(tmp_path, capsys):
+    both = [f"{text} {other}" for text, other in zip(MANY, MANY[::-1], strict=True)]
+    call(evaluate, *flags_for(tmp_path, both, MANY))
+    assert "hold their whole reference" in capsys.readouterr().err
+
+
+def test_parts_of_one_video_are_not_paired_against_their_ids(tmp_path, capsys):
+    rows = [f"talk.mp4,part{n},{text}" for n, text in enumerate(MANY)]
+    hyp = written(tmp_path / "a.csv", ["video,id,text", rows[1], rows[0], *rows[2:]])
+    ref = written(tmp_path / "b.csv", ["video,id,text", *rows])
+    flags = ["--json", "--hyp", hyp, "--hyp-column", "text", "--ref", ref]
+    assert "in two orders" in refusal(evaluate, *flags)
+    assert scored(capsys, *flags, "--columns", "name=id")["bleu4"] == pytest.approx(100)
+
+
+def test_a_table_that_is_named_for_two_splits_is_not_taken_for_one(tmp_path):
+    rows = [f"{n}.mp4,{text},{n % 2}" for n, text in enumerate(MANY)]
+    ref = written(tmp_path / "val_and_test.csv", ["video,text,is_test", *rows])
+    flags = ["--hyp", written(tmp_path / "hyp.txt", MANY), "--ref", ref, "--split", "test"]
+    assert "has no column split" in refusal(evaluate, *flags)

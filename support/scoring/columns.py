@@ -60,7 +60,7 @@ def read_column(
     has_other_columns = len(unread) > 0
 
     may_hide_splits = has_other_columns and "split" not in header.positions
-    if args.split and flag == "ref" and may_hide_splits and not splits_in(path.name):
+    if args.split and flag == "ref" and may_hide_splits and len(splits_in(path.name)) != 1:
         advice = "name it with --columns split=COLUMN, or leave out --split"
         raise UserError(f"{path} has no column split to take the {args.split} rows by; {advice}.")
 

@@ -54,6 +54,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_spacing(hypotheses, references, source)
     mention_spelling(hypotheses, references, source)
     mention_sorted(hypotheses, references, source)
+    mention_echo(hypotheses, references, source)
     mention_filler(hypotheses, references, source)
     mention_filler(references, hypotheses, "the references")
 
@@ -73,7 +74,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     their_pieces = lines_with_each_piece(references)
     mention_foreign_piece(our_pieces, their_pieces, len(hypotheses), source, "the references")
     mention_foreign_piece(their_pieces, our_pieces, len(references), "the references", source)
-    mention_copied_line(hypotheses, references, theirs, source)
+    mention_copied_line(hypotheses, references, source)
     mention_misplaced(ours[-SAMPLE:], theirs[-SAMPLE:], source)
 
 
@@ -108,6 +109,14 @@ def mention_word_limit(texts: list[str], partners: list[str], source: str) -> No
     if statistics.mode(lengths) == limit and go_on >= max(MIN_CUT, len(at_limit) / 2):
         cause = f"{len(at_limit)} sentences of {source} have {limit} words, and none has more"
         say(f"{cause}; check that they were not cut off.")
+
+
+def mention_echo(hypotheses: list[str], references: list[str], source: str) -> None:
+    """A script may print both sentences on one line."""
+    pairs = zip(hypotheses, references, strict=True)
+    echoes = sum(other in text and len(text) > 1.3 * len(other) for text, other in pairs)
+    if echoes > len(references) / 2:
+        say(f"Most lines of {source} hold their whole reference and more; is that meant?")
 
 
 def mention_filler(texts: list[str], partners: list[str], source: str) -> None:
@@ -179,20 +188,21 @@ def mention_foreign_piece(
             return
 
 
-def mention_copied_line(
-    hypotheses: list[str], references: list[str], their_words: list[set[str]], source: str
-) -> None:
+def mention_copied_line(hypotheses: list[str], references: list[str], source: str) -> None:
     """A title or a log's line is in both files. No model gets such rare words exactly right."""
-    copied = {text for text, other in zip(hypotheses, references, strict=True) if text == other}
+    pairs = zip(hypotheses, references, strict=True)
+    copied = Counter(text for text, other in pairs if text == other)
     if len(copied) > len(references) / 2:  # this model does
         return
-    lines_with = Counter(word for words in their_words for word in words)
-    have_periods = sum(text.endswith(SENTENCE_ENDS) for text in references) > len(references) / 2
+    distinct = set(references)
+    lines_with = Counter(word for text in distinct for word in words_of(text))
+    have_periods = sum(text.endswith(SENTENCE_ENDS) for text in distinct) > len(distinct) / 2
     for text in sorted(copied):
         ends_like_them = have_periods and text.endswith(SENTENCE_ENDS) and not text.endswith("...")
         words = words_of(text)
         rare = [word for word in words if lines_with[word] <= MAX_RARE]
-        if len(words) > 1 and not ends_like_them and len(rare) > len(words) / 2:
+        is_lone_word = len(words) < 2 and copied[text] < MIN_FILLED  # such as "yes"
+        if not is_lone_word and not ends_like_them and len(rare) > len(words) / 2:
             say(f"{source} and the references share the line {text!r}; is it a sentence?")
             return
 

@@ -44,6 +44,7 @@ PATTERNS = {
         rf"^[\w-]+( [\w-]+)?{LABEL_END}",  # Ground Truth:
         rf"^(\S+ ){{2,4}}{LABEL}{LABEL_END}",  # Sample 1 prediction:
         r"^\w+ [-–—] ",  # Anna - the name of a speaker
+        r"\S+ (-+>|=>|→) ",  # RAIN TOMORROW -> the sentence
         r"^\[[^]]*\]",  # [pred]
         r"^(?i:pred|prediction|hyp|hypothesis|ref|reference) ",  # the same, bare
     ],
@@ -187,9 +188,9 @@ def check_none_is_cut_short(texts: list[str], source: str) -> None:
 
 
 def check_no_wrapper(references: list[str], source: str) -> None:
-    """A mark such as <sos> or <|im_end|> is known by being at one end of every sentence."""
+    """A mark such as <sos> or Markdown's ** is known by being at one end of every sentence."""
     for shared in shared_ends(references):
-        if re.search(r"[][<>{}()|\\]", shared):
+        if re.search(r"[][<>{}()|\\*=#~`]", shared):
             cause = f"every sentence of {source} starts or ends with {shared.strip()!r}"
             raise UserError(f"{cause}; remove that from both sides, as it would count as matching.")
 

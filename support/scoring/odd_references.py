@@ -8,7 +8,7 @@ from itertools import groupby, pairwise
 
 from support.console import say
 from support.scoring.mismatches import MIN_SENTENCES, SENTENCE_ENDS, words_of
-from support.scoring.not_words import MIN_TO_SHARE, mention_extras
+from support.scoring.not_words import LABEL, MIN_TO_SHARE, mention_extras
 from support.scoring.pairing import Sentences
 
 MAX_RANKS = 64
@@ -49,9 +49,10 @@ def mention_odd_references(references: Sentences) -> None:
 
 
 def is_unlike_a_sentence(text: str) -> bool:
-    """Such as a spreadsheet's 0 for an empty cell, or the ==> part1.txt <== of joined files."""
+    """Such as a spreadsheet's 0 for an empty cell, or a header or ==> a.txt <== in joined files."""
     has_letters = any(character.isalpha() for character in text)
-    return not has_letters or text.startswith(("==", "##", "---", "Err:"))
+    is_header = re.fullmatch(LABEL, text) is not None
+    return is_header or not has_letters or text.startswith(("==", "##", "---", "Err:"))
 
 
 def mention_counted_lines(texts: list[str], source: str) -> None:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import PureWindowsPath
 
 from support.errors import UserError
@@ -49,6 +50,7 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
         check_sorting_does_not_help(replace(hypotheses, texts=texts), references)
         return texts
     if hypotheses.names == references.names:
+        check_other_columns_agree(hypotheses, references)
         return texts
 
     for simplify in (without_split, bare_name):
@@ -66,6 +68,17 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
     odd_name = min(set(found) ^ set(wanted), default="a repeated name")
     both = f"{hypotheses.source} and {references.names_come_from or references.source}"
     raise UserError(f"{both} do not list the same clips ({odd_name}).")
+
+
+def check_other_columns_agree(hypotheses: Sentences, references: Sentences) -> None:
+    """Rows that share a video's name are paired in order. A column of ids may say otherwise."""
+    names = references.names or []
+    if len(set(names)) == len(names):
+        return
+    for ours, theirs in product(hypotheses.other_columns, references.other_columns):
+        if ours != theirs and sorted(ours) == sorted(theirs):
+            cause = f"{hypotheses.source} and {references.source} have one column in two orders"
+            raise UserError(f"{cause}; sort both alike, or pair them by it with --columns name=ID.")
 
 
 def check_borrowed_names_fit(found: Sentences, by_name: list[str], references: Sentences) -> None:
