@@ -996,3 +996,14 @@ def test_one_folder_in_doubt_does_not_hide_the_next(tmp_path, capsys):
             Image.fromarray(numbered(t)).save(tmp_path / name / f"{t}.png")
         notices.tell(*open_clips([tmp_path / name]), None)
     assert capsys.readouterr().err.count("leap after 3.png") == 2
+
+
+def test_an_avi_with_h264_may_start_late(tmp_path):
+    def a_second_later(packets):  # FFmpeg stores the first packet at 0 all the same
+        for n, packet in enumerate(packets):
+            packet.pts = packet.dts = n + 25 if n else 0
+        return packets
+
+    path = record(tmp_path / "a.avi", range(90), g="20", bf="3")
+    late = remux(path, tmp_path / "b.avi", a_second_later)
+    assert numbers(*open_clips([late], span=(3, 3.4))) == list(range(50, 60))

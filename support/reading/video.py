@@ -111,20 +111,15 @@ def open_video(path: Path, span: Span | None, codecs: bool = True) -> Iterator[V
 
 
 def avi_delay(path: Path, options: dict[str, str]) -> float:
-    """An AVI stores only when to decode each frame. A codec that reorders them shows each later."""
+    """An AVI stores only when to decode each frame. A codec that reorders them holds some back."""
     with av.open(path, container_options=options) as container:
-        video = Video(container, find_stream(container, path, options), start=0)
-        if video.is_h264_avi:
-            prepare_decoder(video.stream)
-            frame = next_frame(video)
-            return video.seconds(frame.dts or 0) if frame else 0.0
-
-        first, *later = islice(container.demux(video.stream), 10)
-        if first.pts is None or first.dts is None:
-            return 0.0
-        # The first frame may be held for long, and its delay is then longer than the others'.
+        stream = find_stream(container, path, options)
+        first, *later = islice(container.demux(stream), 10)
+        # The first frame may be shown for long, so the step is taken from the others.
         steps = np.diff([packet.dts for packet in later if packet.dts is not None])
-        return video.seconds(int(steps.min(initial=first.pts - first.dts)))
+        if len(steps) == 0:
+            return 0.0
+        return stream.cctx.reorder_depth * int(steps.min()) * float(first.time_base or 0)
 
 
 def cannot_be_cut(path: Path) -> UserError:
