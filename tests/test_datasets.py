@@ -657,3 +657,9 @@ def test_a_rate_that_is_no_number_is_refused(tmp_path, rate):
     clip(tmp_path / "a")
     put(tmp_path / "test.csv", f"video,text,fps\na,rain,{rate}\n")
     assert f"row 2: '{rate}' is no frame rate" in refusal(check, "--data", tmp_path)
+
+
+def test_a_path_with_a_folder_is_looked_for_further_down(tmp_path, capsys):
+    clip(tmp_path / "videos/anna/1.mp4", 3), clip(tmp_path / "videos/ben/1.mp4", 5)
+    put(tmp_path / "test.csv", "video,text\nben/1.mp4,rain\nanna\\1,snow\n")
+    assert [row[2] for row in listing(capsys, "--data", tmp_path)] == ["5", "3"]

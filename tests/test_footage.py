@@ -1007,3 +1007,9 @@ def test_an_avi_with_h264_may_start_late(tmp_path):
     path = record(tmp_path / "a.avi", range(90), g="20", bf="3")
     late = remux(path, tmp_path / "b.avi", a_second_later)
     assert numbers(*open_clips([late], span=(3, 3.4))) == list(range(50, 60))
+
+
+def test_frames_that_arrive_in_bursts_give_no_high_rate(tmp_path):
+    ticks = np.cumsum([0, *[40, 40, 4, 40, 76] * 10]).tolist()
+    [clip] = open_clips([record(tmp_path / "a.mkv", ticks, rate=1000)])
+    assert 20 < clip.fps < 35

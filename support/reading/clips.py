@@ -19,6 +19,7 @@ from support.reading.video import PAUSE, WHOLE, Span
 ROUNDING = 0.001  # seconds, by which a time in a table or in a webm file may be off
 USUAL_FPS = 25  # for tolerances, where a clip's own rate is unknown
 JITTER = 0.5 / USUAL_FPS  # seconds, by which the steps between frames may differ and count as even
+MIN_STEP = 0.015  # seconds, a little less than at 60 frames a second
 FPS_IS_UNUSED = "A video is read by its own timestamps: --fps is only for folders and features."
 
 
@@ -205,17 +206,19 @@ def measure_rate(times: np.ndarray) -> float | None:
         return round(1 / gaps.mean(), 3)
     gaps = gaps[gaps > 0]
 
-    # A screen recorder leaves out the frames that show nothing new, and that may be most of them.
-    # Each gap is then a whole number of the shortest.
     short_gaps = gaps[gaps < PAUSE * gaps.min()]
-    steps = gaps / short_gaps.mean()
-    are_whole = np.mean(np.abs(steps - steps.round()) < 0.1) >= 0.9
-    are_only_rounded = steps.max() < 2.5  # as the 20, 10, 20 ms of a GIF with 60 frames a second
-    if are_whole and not are_only_rounded and len(short_gaps) >= len(gaps) / 5:
+    if len(short_gaps) >= len(gaps) / 5 and are_multiples(gaps, short_gaps.mean()):
         return round(1 / short_gaps.mean(), 3)
-
     usual_gaps = gaps[gaps <= PAUSE * np.median(gaps)]
     return round(1 / usual_gaps.mean(), 3)
+
+
+def are_multiples(gaps: np.ndarray, step: float) -> bool:
+    """A screen recorder leaves out each frame that shows nothing new, which may be most of them."""
+    steps = gaps / step
+    are_whole = np.mean(np.abs(steps - steps.round()) < 0.1) >= 0.9
+    # Rounding alone gives whole numbers too: of a tiny step, or a GIF's 20, 10 and 20 ms.
+    return bool(are_whole and step > MIN_STEP and steps.max() > 2.5)
 
 
 def within_span(

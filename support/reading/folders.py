@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from support.reading import arrays
 from support.reading.video import VIDEO_SUFFIXES
@@ -99,7 +99,10 @@ class Finder:
         """The clips of this name at any depth under `root`, outside the other splits' folders."""
         if root not in self.trees:
             self.trees[root] = clips_under(root)
-        paths = self.trees[root].get(unicodedata.normalize("NFC", name), [])
+        wanted = PurePosixPath(name.replace("\\", "/"))
+        paths = self.trees[root].get(unicodedata.normalize("NFC", wanted.name), [])
+        folders = wanted.parent.parts
+        paths = [path for path in paths if path.parts[-1 - len(folders) : -1] == folders]
         paths = [path for path in paths if not is_of_other_split(path.relative_to(root), split)]
         return arrays.without_side_files(paths)
 
