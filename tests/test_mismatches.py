@@ -706,3 +706,30 @@ def test_a_table_that_is_named_for_two_splits_is_not_taken_for_one(tmp_path):
     ref = written(tmp_path / "val_and_test.csv", ["video,text,is_test", *rows])
     flags = ["--hyp", written(tmp_path / "hyp.txt", MANY), "--ref", ref, "--split", "test"]
     assert "has no column split" in refusal(evaluate, *flags)
+
+
+@pytest.mark.parametrize("start", [",", ",,", ". "])
+def test_an_empty_first_cell_is_refused(tmp_path, start):
+    lines = [start + text for text in MANY]
+    assert "a further column" in refusal(evaluate, *flags_for(tmp_path, lines, lines))
+
+
+@pytest.mark.parametrize("other_order", ["names", "references"])
+def test_a_column_in_another_order_shows_a_wrong_pairing(tmp_path, other_order):
+    names = [f"{n}.mp4" for n in range(len(MANY))]
+    cells = names if other_order == "names" else MANY
+    rows = zip(names, MANY, MANY, [cells[1], cells[0], *cells[2:]], strict=True)
+    table = written(tmp_path / "a.csv", ["video,ours,theirs,other", *map(",".join, rows)])
+    flags = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "theirs"]
+    assert "in two orders" in refusal(evaluate, *flags)
+
+
+def test_a_few_labels_before_the_sentences_are_named(tmp_path, capsys):
+    lines = [f"{('anna', 'ben')[n % 2]} {'x' * (n + 1)} {text}" for n, text in enumerate(MANY)]
+    call(evaluate, *flags_for(tmp_path, lines, lines))
+    assert "starts with 'anna' or 'ben'" in capsys.readouterr().err
+
+
+def test_the_header_of_a_short_file_is_named(tmp_path, capsys):
+    call(evaluate, *flags_for(tmp_path, ["generated", *MANY[:8]], ["original", *MANY[:8]]))
+    assert "'original', is unlike the others" in capsys.readouterr().err

@@ -25,7 +25,7 @@ from support.reading.times import UNSET, Column, column_of_times
 # What spreadsheets, pandas, R and databases write in a cell that has no value.
 NO_VALUE = re.compile(
     r"#N/A|#NV|#[¿¡A-ZÀ-ÞА-Я0-9/_]+[!?]"  # the last is any error, such as #REF!, #DIV/0! or #NOM?
-    r"|N/A|n/a|NA|<NA>|nan|NaN|NULL|null|None|undefined|\\N"
+    r"|N/A|n/a|NA|<NA>|nan|NaN|NULL|null|None|undefined|\[object Object\]|\\N"
 )
 
 

@@ -62,6 +62,7 @@ PATTERNS = {
         r"\S*(\t|\|(?=.))\S*",  # anything after a tab or a bar
         r"(^| )-?\d+\.\d+$",  # a score
         r"\S* {3,}\S*",  # the spaces that pad a column to its width
+        r"^[,;:.?](?!\.)\S*",  # an empty first cell, or what is left of a number
         r"\S*[,;|]$",  # an empty cell, or the end of a row in Markdown
     ],
 }

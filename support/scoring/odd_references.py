@@ -12,6 +12,7 @@ from support.scoring.not_words import LABEL, MIN_TO_SHARE, mention_extras
 from support.scoring.pairing import Sentences
 
 MAX_RANKS = 64
+FEWER = 5  # times. Labels differ so much less than the words beside them.
 LONG_SENTENCE = 200  # words
 NUMBER = re.compile(r"[0-9]{1,9}")
 TITLE = re.compile(r"(?i)\b(ground.?truths?|references?|gold|(test|dev|validation) (set|split))\b")
@@ -28,19 +29,20 @@ def mention_odd_references(references: Sentences) -> None:
     most_words = max(len(text.split()) for text in texts)
     if most_words > LONG_SENTENCE:
         say(f"A sentence of {source} has {most_words} words; give each clip a line of its own.")
-    if len(texts) < MIN_SENTENCES:
-        return
 
     odd_lines = [text for text in texts if is_unlike_a_sentence(text)]
     if odd_lines:
         say(f"{len(odd_lines)} of the lines of {source} may be no sentences, as {odd_lines[0]!r}.")
 
+    if len(texts) > MIN_TO_SHARE:
+        words = [words_of(text) for text in texts]
+        mention_stray_line(texts[0], words[1:], f"The first line of {source}")
+        mention_stray_line(texts[-1], words[:-1], f"The last line of {source}")
+    if len(texts) < MIN_SENTENCES:
+        return
+
     if not references.names:  # with which a repeated clip is refused
         mention_repeats(texts, source)
-
-    words = [words_of(text) for text in texts]
-    mention_stray_line(texts[0], words[1:], f"The first line of {source}")
-    mention_stray_line(texts[-1], words[:-1], f"The last line of {source}")
 
     first_words = [text.split()[0] for text in set(texts) if " " in text]
     if len(set(first_words)) == len(set(texts)) >= MIN_SENTENCES:  # in real text, some repeat
@@ -133,11 +135,14 @@ def mention_stray_line(line: str, other_words: list[set[str]], place: str) -> No
 
 
 def mention_shared_words(texts: list[str], source: str) -> None:
-    """Such as the startseq and endseq of a tutorial."""
+    """Such as the startseq and endseq of a tutorial, or one of a few signers' names."""
     sentences = [text.split() for text in set(texts)]
     if len(sentences) < MIN_TO_SHARE:
         return
-    for verb, place in (("starts", 0), ("ends", -1)):
-        word, *others = {words[place] for words in sentences}
-        if not others and any(character.isalnum() for character in word):
-            say(f"Every sentence of {source} {verb} with {word!r}; if that is a mark, remove it.")
+    for verb, place, inward in (("starts", 0, 1), ("ends", -1, -2)):
+        found = sorted({words[place] for words in sentences})
+        beside = {words[inward] for words in sentences if len(words) > 1}
+        are_few = len(found) <= max(1, len(beside) / FEWER)
+        if are_few and any(character.isalnum() for character in found[0]):
+            which = " or ".join(repr(word) for word in found[:5])
+            say(f"Every sentence of {source} {verb} with {which}; if that is a mark, remove it.")

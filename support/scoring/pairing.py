@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import PureWindowsPath
 
 from support.errors import UserError
@@ -48,9 +47,10 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
     if not hypotheses.names or not references.names:
         check_order_is_safe(hypotheses, references)
         check_sorting_does_not_help(replace(hypotheses, texts=texts), references)
+        check_columns_agree(hypotheses, references)
         return texts
     if hypotheses.names == references.names:
-        check_other_columns_agree(hypotheses, references)
+        check_columns_agree(hypotheses, references)
         return texts
 
     for simplify in (without_split, bare_name):
@@ -70,15 +70,28 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
     raise UserError(f"{both} do not list the same clips ({odd_name}).")
 
 
-def check_other_columns_agree(hypotheses: Sentences, references: Sentences) -> None:
-    """Rows that share a video's name are paired in order. A column of ids may say otherwise."""
+def check_columns_agree(hypotheses: Sentences, references: Sentences) -> None:
+    """Rows are paired in their order only if no two columns hold the same cells in two orders."""
     names = references.names or []
-    if len(set(names)) == len(names):
-        return
-    for ours, theirs in product(hypotheses.other_columns, references.other_columns):
-        if ours != theirs and sorted(ours) == sorted(theirs):
-            cause = f"{hypotheses.source} and {references.source} have one column in two orders"
-            raise UserError(f"{cause}; sort both alike, or pair them by it with --columns name=ID.")
+    names_repeat = len(set(names)) < len(names)  # as for the parts of one video
+    columns = [references.texts, names, hypotheses.names or []]
+    for side in (hypotheses, references):
+        if side.may_have_names:
+            columns += side.other_columns
+
+    first_with: dict[tuple[str, ...], list[str]] = {}
+    for cells in columns:
+        tells_rows_apart = len(set(cells)) > len(cells) / 2
+        may_be_ranks = all(cell.isdecimal() for cell in cells) and not names_repeat
+        if not tells_rows_apart or may_be_ranks:
+            continue
+        for one, other in zip(
+            first_with.setdefault(tuple(sorted(cells)), cells), cells, strict=True
+        ):
+            if one != other:
+                cause = f"two columns to score have the same cells in two orders ({one[:60]!r})"
+                advice = "sort them alike, or pair two tables by that one with --columns name=ID"
+                raise UserError(f"{cause}; {advice}.")
 
 
 def check_borrowed_names_fit(found: Sentences, by_name: list[str], references: Sentences) -> None:
