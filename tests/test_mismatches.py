@@ -733,3 +733,10 @@ def test_a_few_labels_before_the_sentences_are_named(tmp_path, capsys):
 def test_the_header_of_a_short_file_is_named(tmp_path, capsys):
     call(evaluate, *flags_for(tmp_path, ["generated", *MANY[:8]], ["original", *MANY[:8]]))
     assert "'original', is unlike the others" in capsys.readouterr().err
+
+
+def test_a_system_may_confuse_two_clips(tmp_path, capsys):
+    rows = zip([MANY[1], MANY[0], *MANY[2:]], MANY, strict=True)
+    table = written(tmp_path / "a.csv", ["ours,theirs", *map(",".join, rows)])
+    flags = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "theirs"]
+    assert scored(capsys, "--json", *flags)["sentences"] == len(MANY)

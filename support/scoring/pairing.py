@@ -77,7 +77,7 @@ def check_columns_agree(hypotheses: Sentences, references: Sentences) -> None:
     columns = [references.texts, names, hypotheses.names or []]
     for side in (hypotheses, references):
         if side.may_have_names:
-            columns += side.other_columns
+            columns += [cells for cells in side.other_columns if cells != hypotheses.texts]
 
     first_with: dict[tuple[str, ...], list[str]] = {}
     for cells in columns:
@@ -85,9 +85,8 @@ def check_columns_agree(hypotheses: Sentences, references: Sentences) -> None:
         may_be_ranks = all(cell.isdecimal() for cell in cells) and not names_repeat
         if not tells_rows_apart or may_be_ranks:
             continue
-        for one, other in zip(
-            first_with.setdefault(tuple(sorted(cells)), cells), cells, strict=True
-        ):
+        first = first_with.setdefault(tuple(sorted(cells)), cells)
+        for one, other in zip(first, cells, strict=True):
             if one != other:
                 cause = f"two columns to score have the same cells in two orders ({one[:60]!r})"
                 advice = "sort them alike, or pair two tables by that one with --columns name=ID"
