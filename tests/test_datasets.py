@@ -663,3 +663,9 @@ def test_a_path_with_a_folder_is_looked_for_further_down(tmp_path, capsys):
     clip(tmp_path / "videos/anna/1.mp4", 3), clip(tmp_path / "videos/ben/1.mp4", 5)
     put(tmp_path / "test.csv", "video,text\nben/1.mp4,rain\nanna\\1,snow\n")
     assert [row[2] for row in listing(capsys, "--data", tmp_path)] == ["5", "3"]
+
+
+def test_a_missing_video_needs_no_rate(tmp_path):
+    clip(tmp_path / "a.mp4")
+    put(tmp_path / "test.csv", "video,text,fps\na.mp4,rain,25\nb.mp4,snow,0.0\n")
+    assert listed(opened(tmp_path, skip_bad_clips=True), "test") == [("a.mp4", 2, "rain")]

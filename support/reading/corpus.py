@@ -197,8 +197,7 @@ class Corpus:
 
     def rate_of(self, row: Row, path: Path) -> float | None:
         """That of a folder or a file of features. A video tells its own, whatever its row says."""
-        is_video = path.is_file() and not is_array(path)
-        rate = None if is_video else row.rate
+        rate = row.rate if row.fps and (path.is_dir() or is_array(path)) else None
         given = None if "fps" in self.args.inherited else self.args.fps
         if rate and given and not math.isclose(rate, given, rel_tol=0.02):
             cause = f"{row.where} has {rate:g} frames a second, and --fps is {given:g}"
