@@ -5,6 +5,7 @@ python tests/kills.py [--kills 30] [--ranks 2] [--seed 0]
 
 import argparse
 import random
+import shutil
 import sqlite3
 import sys
 import tempfile
@@ -95,7 +96,13 @@ def survive(
             }
             lines.append([f"{stage}.py", *flags[stage]])
         seconds, each = run(lines[0]), kills // len(stages)
-        for _ in range(each):
+        if each:
+            # A busy machine may have slowed the calm run, so that this one ends before its kill.
+            while took := run(lines[1], rng.uniform(0, 1.3 * seconds / (each + 1)), rng):
+                seconds = took
+                shutil.rmtree(folder / "killed" / stage.replace("describe", "descriptions"))
+            hits += 1
+        for _ in range(each - 1):
             hits += run(lines[1], rng.uniform(0, 1.3 * seconds / (each + 1)), rng) is None
         run(lines[1])
         assert result(folder / "calm", stage) == result(folder / "killed", stage)
