@@ -39,7 +39,7 @@ TIME = re.compile(
     """,
     re.VERBOSE,
 )
-RATE = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?)(?:/([1-9][0-9]{0,8}))?")
+RATE = re.compile(r"([0-9]{1,9}(?:\.[0-9]*)?)(?:/([1-9][0-9]{0,8}))?")  # 29.97, or 30000/1001
 
 
 @dataclass(frozen=True)

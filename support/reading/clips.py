@@ -83,8 +83,10 @@ class Clip(Entry):
         span = self.span or WHOLE
         start = max(span.start, self.times[0])
         end = self.times[-1] + 1 / self.fps
-        if self.held_until:  # however short that is, the last frame gets a tick
-            end = max(self.times[-1] + 1 / max(fps, self.fps), min(self.held_until, span.end))
+        shorter_step = 1 / max(fps, self.fps)
+        if self.held_until:
+            end = min(self.held_until, span.end)
+            end = max(end, self.times[-1] + shorter_step)  # so that the last frame gets a tick
         is_off = abs(span.end - end) > tolerance(self.fps, self.is_steady)
         if math.isfinite(span.end) and is_off:  # the last frame stays on screen until then
             end = span.end
@@ -206,6 +208,7 @@ def measure_rate(times: np.ndarray) -> float | None:
         return round(1 / gaps.mean(), 3)
     gaps = gaps[gaps > 0]
 
+    # If the gaps are whole multiples of the shortest, that is the step at which it was recorded.
     short_gaps = gaps[gaps < PAUSE * gaps.min()]
     if len(short_gaps) >= len(gaps) / 5 and are_multiples(gaps, short_gaps.mean()):
         return round(1 / short_gaps.mean(), 3)

@@ -102,7 +102,8 @@ class Finder:
         wanted = PurePosixPath(name.replace("\\", "/"))
         paths = self.trees[root].get(unicodedata.normalize("NFC", wanted.name), [])
         folders = wanted.parent.parts
-        paths = [path for path in paths if path.parts[-1 - len(folders) : -1] == folders]
+        if folders:  # the name may give the innermost ones, as anna/1.mp4 does
+            paths = [path for path in paths if path.parent.parts[-len(folders) :] == folders]
         paths = [path for path in paths if not is_of_other_split(path.relative_to(root), split)]
         return arrays.without_side_files(paths)
 

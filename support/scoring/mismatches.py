@@ -74,7 +74,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     their_pieces = lines_with_each_piece(references)
     mention_foreign_piece(our_pieces, their_pieces, len(hypotheses), source, "the references")
     mention_foreign_piece(their_pieces, our_pieces, len(references), "the references", source)
-    mention_copied_line(hypotheses, references, source)
+    mention_copied_line(hypotheses, references, theirs, source)
     mention_misplaced(ours[-SAMPLE:], theirs[-SAMPLE:], source)
 
 
@@ -188,14 +188,16 @@ def mention_foreign_piece(
             return
 
 
-def mention_copied_line(hypotheses: list[str], references: list[str], source: str) -> None:
+def mention_copied_line(
+    hypotheses: list[str], references: list[str], their_words: list[set[str]], source: str
+) -> None:
     """A title or a log's line is in both files. No model gets such rare words exactly right."""
     pairs = zip(hypotheses, references, strict=True)
     copied = Counter(text for text, other in pairs if text == other)
     if len(copied) > len(references) / 2:  # this model does
         return
-    distinct = set(references)
-    lines_with = Counter(word for text in distinct for word in words_of(text))
+    distinct = dict(zip(references, their_words, strict=True))
+    lines_with = Counter(word for words in distinct.values() for word in words)
     have_periods = sum(text.endswith(SENTENCE_ENDS) for text in distinct) > len(distinct) / 2
     for text in sorted(copied):
         ends_like_them = have_periods and text.endswith(SENTENCE_ENDS) and not text.endswith("...")
