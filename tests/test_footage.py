@@ -960,9 +960,45 @@ def test_a_pause_in_an_avi_with_h264_is_at_its_own_frame(tmp_path, b_frames):
     assert numbers(*open_clips([path], span=(4, 4.8)), 25) == shown[100:]
 
 
-def test_a_pause_in_an_mpg_is_kept(tmp_path):
+def test_a_pause_in_an_mpg_is_refused(tmp_path):
     path = record(tmp_path / "a.mpg", [*range(25), *range(63, 200)], codec="mpeg2video")
-    assert len(numbers(*open_clips([path]), 25)) == 200
+    with pytest.raises(UserError, match="has a pause, and no true timestamps"):
+        open_clips([path])
+
+
+@pytest.mark.parametrize("has_pause", [False, True])
+def test_a_copy_of_an_avi_is_read_only_without_a_pause(tmp_path, has_pause):
+    def as_ffmpeg_copies(packets):
+        for packet in packets:
+            packet.pts = packet.dts
+        return packets
+
+    ticks = [*range(25), *range(63 if has_pause else 25, 90)]
+    avi = record(tmp_path / "a.avi", ticks, bf="3", b_strategy="0")
+    [clip] = open_clips([remux(avi, tmp_path / "a.mp4", as_ffmpeg_copies)])
+    if has_pause:
+        with pytest.raises(UserError, match="has a pause, and no true timestamps"):
+            numbers(clip)
+    else:
+        assert numbers(clip) == ticks
+
+
+def test_two_joined_mxf_files_are_not_read_at_double_speed(tmp_path):
+    path = record(tmp_path / "a.mxf", range(30), codec="mpeg2video")
+    assert numbers(*open_clips([path])) == list(range(30))
+    path.write_bytes(2 * path.read_bytes())
+    with pytest.raises(UserError, match="joined from parts"):
+        open_clips([path])
+
+
+@pytest.mark.parametrize("span", [None, (0.2, 0.8)])
+def test_an_edit_at_another_speed_is_refused(tmp_path, span):
+    path = record(tmp_path / "a.mov", range(50))
+    content = bytearray(path.read_bytes())
+    struct.pack_into(">I", content, content.rindex(b"elst") + 20, 1 << 15)  # half the speed
+    path.write_bytes(content)
+    with pytest.raises(UserError, match="to play at another speed"):
+        open_clips([path], span)
 
 
 def test_a_gif_whose_steps_are_rounded_has_their_mean_rate(tmp_path):
@@ -1009,7 +1045,8 @@ def test_an_avi_with_h264_may_start_late(tmp_path):
     assert numbers(*open_clips([late], span=(3, 3.4))) == list(range(50, 60))
 
 
-def test_frames_that_arrive_in_bursts_give_no_high_rate(tmp_path):
-    ticks = np.cumsum([0, *[40, 40, 4, 40, 76] * 10]).tolist()
+@pytest.mark.parametrize("steps", [[40, 40, 4, 40, 76], [4, 4, 4, 148]])
+def test_frames_that_arrive_in_bursts_give_no_high_rate(tmp_path, steps):
+    ticks = np.cumsum([0, *steps * 10]).tolist()
     [clip] = open_clips([record(tmp_path / "a.mkv", ticks, rate=1000)])
     assert 20 < clip.fps < 35

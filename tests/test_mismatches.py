@@ -740,3 +740,24 @@ def test_a_system_may_confuse_two_clips(tmp_path, capsys):
     table = written(tmp_path / "a.csv", ["ours,theirs", *map(",".join, rows)])
     flags = ["--hyp", table, "--hyp-column", "ours", "--ref", table, "--ref-column", "theirs"]
     assert scored(capsys, "--json", *flags)["sentences"] == len(MANY)
+
+
+@pytest.mark.parametrize(
+    "line, is_named",
+    [
+        ("RuntimeError: CUDA out of memory", True),
+        (" 50%|#####     | 6/12", True),
+        ("0", True),
+        ("regen wind 1.13s", True),
+        ("regen, <unk> wind!", False),
+    ],
+)
+def test_a_programs_line_among_the_translations_is_named(tmp_path, capsys, line, is_named):
+    hypotheses = [*MANY[:4], line, *MANY[5:12]]
+    call(evaluate, *flags_for(tmp_path, hypotheses, MANY[:12]))
+    assert ("signs that no reference has" in capsys.readouterr().err) == is_named
+
+
+def test_signs_that_the_references_have_raise_no_doubt(tmp_path, capsys):
+    call(evaluate, *flags_for(tmp_path, ["um 9:45 regen", *MANY], ["um 10:30 regen", *MANY]))
+    assert "signs that no reference has" not in capsys.readouterr().err

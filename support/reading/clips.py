@@ -202,8 +202,8 @@ def measure_rate(times: np.ndarray) -> float | None:
     gaps = np.diff(times)
     if not gaps.any():
         return None
-    # A browser may give two frames the same time. If many have, there is no usual gap to go by.
-    are_bunched = np.mean(gaps < 2 * ROUNDING) >= 0.5
+    # A browser may record its frames in bursts. If most are in one, no gap is the usual one.
+    are_bunched = np.mean(gaps < MIN_STEP) >= 0.5
     if are_bunched:
         return round(1 / gaps.mean(), 3)
     gaps = gaps[gaps > 0]
@@ -324,6 +324,8 @@ def read_from_video(clip: Clip, indices: Sequence[int]) -> Iterator[np.ndarray]:
     decoded = 0
     for t in indices:
         for later in islice(frames, t + 1 - decoded):
+            if frame and later.time < frame.time and not clip.is_steady:
+                raise video.cannot_place_pause(clip.path)
             frame = later
             decoded += 1
         # If the last packet or two turn out to be no frames, a player holds the one before.

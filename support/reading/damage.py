@@ -67,8 +67,8 @@ def has_lost_a_part(video: Video, path: Path, found: Found) -> bool:
             return found.seconds < declared - 0.1 and lacks_listed_frames
         case "mov":  # to join a part of another codec, FFmpeg writes empty frames
             return lacks_listed_frames or not structure.mp4_is_whole(path, has_pause(found.times))
-        case "mxf":  # whose duration is counted in frames
-            return found.frames < (video.stream.duration or 0)
+        case "mxf":  # whose duration is counted in frames. With more, a second file was joined on.
+            return bool(video.stream.duration) and found.frames != video.stream.duration
         case "asf":
             return not structure.wmv_is_whole(path)
         case "gif":

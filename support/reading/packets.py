@@ -13,7 +13,7 @@ import av
 import numpy as np
 
 from support.errors import UserError
-from support.reading import damage
+from support.reading import damage, structure
 from support.reading.pictures import FIRST_FIELD
 from support.reading.video import WHOLE, Span, decode, open_video
 
@@ -86,6 +86,9 @@ def list_packets(path: Path, span: Span | None) -> list[Packet]:
     reached = 0.0  # the seconds up to which any stream goes, the sound's too
     position = 0  # the byte up to which any goes
     with ffmpeg_warnings() as warnings, open_video(path, span, needs_codecs) as video:
+        if video.container.format.name.startswith("mov") and structure.mp4_changes_speed(path):
+            cause = f"{path} is marked to play at another speed, which FFmpeg does not follow"
+            raise UserError(f"{cause}; export it from its editor so that it is encoded again.")
         indexed = len(video.stream.index_entries)  # the frames that the file itself lists
         may_be_fields = video.stream.cctx.field_order in FIRST_FIELD  # two packets to a frame
         for packet in video.container.demux():

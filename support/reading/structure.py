@@ -1,7 +1,8 @@
-"""Three formats whose structure shows a lost part, which FFmpeg passes over to find the next."""
+"""What the structure of an mp4, a wmv or a GIF shows, and FFmpeg passes over in silence."""
 
 import os
 import struct
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
@@ -11,22 +12,55 @@ from uuid import UUID
 FILE_PROPERTIES = UUID("8CABDCA1-A947-11CF-8EE4-00C00C205365").bytes_le
 DATA = UUID("75B22636-668E-11CF-A6D9-00AA0062CE6C").bytes_le
 
+NORMAL_SPEED = 2**16  # as an mp4 stores the number 1.0
+
+
+def boxes(file: BinaryIO, end: int) -> Iterator[tuple[bytes, int]]:
+    """An mp4 is a row of boxes, which may hold others. Yield each one's name, and where it ends.
+
+    At that moment the file is at the box's content.
+    """
+    while file.tell() + 8 <= end:
+        start = file.tell()
+        size = int.from_bytes(file.read(4))
+        name = file.read(4)
+        if size == 1:  # a mark that the size follows, in eight bytes
+            size = int.from_bytes(file.read(8))
+        box_end = min(start + size, end) if size >= 8 else end  # 0 is a mark for the last box
+        yield name, box_end
+        file.seek(box_end)
+
+
+def mp4_changes_speed(path: Path) -> bool:
+    """An editor may save slow motion as a list of edits, each of which has its own speed."""
+    with path.open("rb") as file:
+        speeds = set(edit_speeds(file, path.stat().st_size, [b"moov", b"trak", b"edts", b"elst"]))
+    return bool(speeds - {NORMAL_SPEED, 0, 1})  # some programs write those two for no change
+
+
+def edit_speeds(file: BinaryIO, end: int, way: list[bytes]) -> Iterator[int]:
+    """`way` has the names of the boxes that lead from here to a list of edits."""
+    for name, box_end in boxes(file, end):
+        if not name.isalnum():  # no box starts here
+            return
+        if name == way[0] and len(way) > 1:
+            yield from edit_speeds(file, box_end, way[1:])
+        elif name == way[0]:
+            header = file.read(8)  # its version, some flags, and the number of edits
+            edit_size = 20 if header.startswith(b"\1") else 12
+            while file.tell() + edit_size <= box_end:
+                yield int.from_bytes(file.read(edit_size)[-4:])  # after its length and its start
+
 
 def mp4_is_whole(path: Path, has_pause: bool) -> bool:
-    """An mp4 is a row of boxes, each with its size and name. A recorder's has many fragments."""
-    numbers: list[int] = []  # of the fragments
+    """A recorder's mp4 has many fragments, which are numbered."""
+    numbers: list[int] = []
     with path.open("rb") as file:
-        while len(header := file.read(8)) == 8:
-            size = int.from_bytes(header[:4])
-            name = header[4:]
+        for name, _ in boxes(file, path.stat().st_size):
             if not name.isalnum():  # no box starts here. In other mp4s that may be a camera's data.
                 return not numbers
-            if size < 8:  # a mark for the last box, or for one of over 4 GB
-                break
-            next_box = file.tell() + size - 8
             if name == b"moof":  # which starts with a box of 16 bytes, that ends with its number
                 numbers.append(int.from_bytes(file.read(16)[12:]))
-            file.seek(next_box)
 
     # A recorder may pause, and some programs number in their own way. Both together are a loss.
     skips_a_number = any(after - before > 1 for before, after in pairwise(numbers))

@@ -126,6 +126,11 @@ def cannot_be_cut(path: Path) -> UserError:
     return UserError(f"{path} has no true timestamps to cut it by; encode it again as mp4.")
 
 
+def cannot_place_pause(path: Path) -> UserError:
+    cause = f"{path} has a pause, and no true timestamps to tell which frame is held in it"
+    return UserError(f"{cause}; encode the original recording as mp4.")
+
+
 def seek_before(video: Video, time: float, codecs: bool) -> None:
     """Go to a key frame that is shown before this time, or else to the start.
 
@@ -222,8 +227,9 @@ def decode(path: Path, span: Span | None) -> Iterator[Frame]:
         field_order = video.stream.cctx.field_order
         for frame in pictures.deinterlaced(decode_packets(video, path), field_order):
             time = video.seconds(frame.pts or 0, frame.time_base)
-            is_guessed = video.is_mpg and time < previous_time + step + MAX_GUESSING_ERROR
-            if step and (frame.pts is None or is_guessed):
+            if step and video.is_mpg and time > previous_time + step + MAX_GUESSING_ERROR:
+                raise cannot_place_pause(path)
+            if step and (frame.pts is None or video.is_mpg):
                 time = previous_time + step
             if span and time < previous_time:
                 raise cannot_be_cut(path)

@@ -20,6 +20,7 @@ MIN_FILLED = 3  # lines with one text, each beside another sentence
 SAMPLE = 200  # the last sentences, for the slower checks. A line lost anywhere shifts those.
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
 SENTENCE_ENDS = (".", "!", "?")  # which a title or a header lacks
+PROGRAMS_SIGN = re.compile(r"[][{}<>|\\/_=#%*@:0]")  # the 0 stands for any digit
 MAX_RARE = 2  # lines, that a rare word is in
 MAX_PAIRS = 50_000  # of lines to compare, beyond those that are within two of each other
 # For the share of words that two sentences have in common:
@@ -55,6 +56,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_spelling(hypotheses, references, source)
     mention_sorted(hypotheses, references, source)
     mention_echo(hypotheses, references, source)
+    mention_programs_line(hypotheses, references, source)
     mention_filler(hypotheses, references, source)
     mention_filler(references, hypotheses, "the references")
 
@@ -117,6 +119,20 @@ def mention_echo(hypotheses: list[str], references: list[str], source: str) -> N
     echoes = sum(other in text and len(text) > 1.3 * len(other) for text, other in pairs)
     if echoes > len(references) / 2:
         say(f"Most lines of {source} hold their whole reference and more; is that meant?")
+
+
+def mention_programs_line(hypotheses: list[str], references: list[str], source: str) -> None:
+    """A model writes the signs of its references. An error, a label or a log's line has others."""
+    known = signs_in(" ".join(references))
+    odd = [text for text in hypotheses if signs_in(text) - known]
+    if odd:
+        cause = f"{len(odd)} of the lines of {source} have digits or signs that no reference has"
+        say(f"{cause}, such as {odd[0][:60]!r}; that is scored as a translation.")
+
+
+def signs_in(text: str) -> set[str]:
+    plain = re.sub(r"\d", "0", normalise(text).replace("<unk>", ""))
+    return set(PROGRAMS_SIGN.findall(plain))
 
 
 def mention_filler(texts: list[str], partners: list[str], source: str) -> None:
