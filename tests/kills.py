@@ -63,7 +63,7 @@ def result(out, stage):
     return dev, saved(out, stage).header.score
 
 
-def survive(
+def assert_kills_change_nothing(
     inputs,
     folder,
     kills,
@@ -73,7 +73,7 @@ def survive(
     stages=("describe", "pretrain", "finetune"),
     real=True,
 ):
-    """Returns how many kills hit a running stage."""
+    """Each stage is killed at least once while it runs, and must end as if it had not been."""
     rng, hits, run = random.Random(seed), 0, partial(attempt, ranks=ranks, real=real)
     for stage in stages:
         lines = []
@@ -111,7 +111,6 @@ def survive(
                 *(saved(folder / out, stage, name).tensors for out in ("calm", "killed"))
             )
         print(f"{stage}: identical after {hits} kills so far")
-    return hits
 
 
 if __name__ == "__main__":
@@ -120,4 +119,4 @@ if __name__ == "__main__":
         parser.add_argument(f"--{name}", type=int, default=default)
     with tempfile.TemporaryDirectory() as name:
         write_inputs(Path(name))
-        survive(Path(name), Path(name), **vars(parser.parse_args()))
+        assert_kills_change_nothing(Path(name), Path(name), **vars(parser.parse_args()))

@@ -20,7 +20,7 @@ from helpers import (
     saved,
 )
 from jobs import Job
-from kills import survive
+from kills import assert_kills_change_nothing
 
 import finetune
 import pretrain
@@ -49,13 +49,12 @@ def crash(run):
 
 
 def test_sigkill_changes_nothing(inputs, out):
-    assert survive(inputs, out, kills=3, ranks=1, seed=1, epochs=2, real=False) >= 1
+    assert_kills_change_nothing(inputs, out, kills=3, ranks=1, seed=1, epochs=2, real=False)
 
 
 def test_sigkill_changes_nothing_on_two_ranks(inputs, out):
-    assert (
-        survive(inputs, out, kills=1, ranks=2, seed=2, epochs=3, stages=["pretrain"], real=False)
-        == 1
+    assert_kills_change_nothing(
+        inputs, out, kills=1, ranks=2, seed=2, epochs=3, stages=["pretrain"], real=False
     )
 
 

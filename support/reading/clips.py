@@ -190,7 +190,8 @@ def video_times(entry: Entry, cache: FileCache) -> tuple[np.ndarray, float]:
     """When each frame starts, and when the last one ends."""
 
     def read() -> bytes:
-        return packets.timestamps(entry.path, entry.span).tobytes()
+        times, end = packets.timestamps(entry.path, entry.span)
+        return np.append(times, end).tobytes()  # the cache holds bytes
 
     key = ("times and end", entry.span)
     times = np.frombuffer(cache.get(key, [str(entry.path)], read))

@@ -31,15 +31,15 @@ class Packet(NamedTuple):
     is_discarded: bool  # a trimmed video holds frames that it does not show
 
 
-def timestamps(path: Path, span: Span | None) -> np.ndarray:
-    """The rising times of a video's frames around the span, and then the end of the last one."""
+def timestamps(path: Path, span: Span | None) -> tuple[np.ndarray, float]:
+    """The rising times of a video's frames around the span, and the end of the last one."""
     packets = list_packets(path, span)
     check_starts_at_key_frame(packets, path)
     times = times_of_frames(packets, path, span)
 
     last = times.max(initial=0)
     ends = [packet.time + packet.duration for packet in packets if packet.time == last]
-    return np.append(times, max(ends, default=last))
+    return times, max(ends, default=last)
 
 
 def times_of_frames(packets: list[Packet], path: Path, span: Span | None) -> np.ndarray:
