@@ -255,6 +255,7 @@ def test_start_and_end_select_the_frames(tmp_path, capsys, separator, times):
     [
         ("a.mp4,2,3,x", "row 3: 2 to 3 s is not within"),
         ("a.mp4,0,2s,x", "row 3: the end '2s' is neither"),
+        ("a.mp4,0,1:75,x", "row 3: the end '1:75' is neither"),
         ("a.mp4,-2,1,x", "row 3: the start '-2' is neither"),
         ("frames,0,1,x", "need --fps"),
     ],

@@ -693,11 +693,14 @@ def test_a_leap_in_the_frames_numbers_is_named_once(tmp_path, capsys, kept, last
         ([0] * 12, False),
     ],
 )
-def test_frames_that_are_left_from_a_longer_clip_are_named(tmp_path, capsys, seconds, is_stale):
+@pytest.mark.parametrize("span", [None, (0.04, math.inf)])
+def test_frames_that_are_left_from_a_longer_clip_are_named(
+    tmp_path, capsys, seconds, is_stale, span
+):
     for t, written in enumerate(seconds):
         Image.fromarray(numbered(t)).save(tmp_path / f"{t}.png")
         os.utime(tmp_path / f"{t}.png", (written, written))
-    Notices(Config()).tell(*open_clips([tmp_path]), None)
+    Notices(Config()).tell(*open_clips([tmp_path], span, fps=25), None)
     said = capsys.readouterr().err
     assert ("/9.png on, the frames are older" in said) == bool(said) == is_stale
 
@@ -1006,8 +1009,9 @@ def test_a_gif_whose_steps_are_rounded_has_their_mean_rate(tmp_path):
     assert clip.fps == pytest.approx(60, rel=0.02)
 
 
+@pytest.mark.parametrize("span", [None, (0.4, 1.6)])
 @pytest.mark.parametrize("order", [[0, 1, 3, 4], [0, 1, 3, 2, 4]])
-def test_an_mp4_with_a_fragment_missing_or_misplaced_is_refused(tmp_path, order):
+def test_an_mp4_with_a_fragment_missing_or_misplaced_is_refused(tmp_path, order, span):
     path = tmp_path / "a.mp4"
     flags = "frag_keyframe+empty_moov+default_base_moof+skip_trailer"
     with av.open(path, "w", options={"movflags": flags}) as container:
@@ -1021,7 +1025,7 @@ def test_an_mp4_with_a_fragment_missing_or_misplaced_is_refused(tmp_path, order)
     start, *fragments = re.split(b"(?s)(?=....moof)", path.read_bytes())
     path.write_bytes(start + b"".join(fragments[i] for i in order))
     with pytest.raises(UserError, match="truncated or damaged"):
-        open_clips([path])
+        open_clips([path], span)
 
 
 def test_one_folder_in_doubt_does_not_hide_the_next(tmp_path, capsys):
@@ -1050,3 +1054,15 @@ def test_frames_that_arrive_in_bursts_give_no_high_rate(tmp_path, steps):
     ticks = np.cumsum([0, *steps * 10]).tolist()
     [clip] = open_clips([record(tmp_path / "a.mkv", ticks, rate=1000)])
     assert 20 < clip.fps < 35
+
+
+@pytest.mark.parametrize("name, codec", [("a.mxf", "mpeg2video"), ("a.flv", "flv")])
+def test_a_range_to_the_end_of_a_truncated_video_is_refused(tmp_path, name, codec):
+    path = record(tmp_path / name, range(100), codec=codec)
+    assert numbers(*open_clips([path], (1, math.inf))) == list(range(25, 100))
+    with av.open(path) as container:
+        cut = [packet.pos for packet in container.demux()][60]
+    path.write_bytes(path.read_bytes()[:cut])
+    for end in (3.9, math.inf):
+        with pytest.raises(UserError, match="truncated or damaged"):
+            open_clips([path], (1, end))

@@ -177,7 +177,7 @@ def test_a_missing_reference_is_no_sentence(tmp_path, missing):
 
 def test_a_comment_is_no_sentence(tmp_path):
     lines = ["# test set", *TRUE]
-    assert "starts with a comment" in refusal(evaluate, *flags_for(tmp_path, lines, lines))
+    assert "has a comment" in refusal(evaluate, *flags_for(tmp_path, lines, lines))
 
 
 def results_table(folder, third_column, cells, name="results.csv"):
@@ -586,7 +586,7 @@ def test_a_title_in_common_words_is_named(tmp_path, capsys):
     sentences = ["the wind turns", "rain for the north"]
     hypotheses = ["Model output for the test set", *sentences]
     call(evaluate, *flags_for(tmp_path, hypotheses, ["Ground truth for the test set", *sentences]))
-    assert "may be a title" in capsys.readouterr().err
+    assert "no sentences, as 'Ground truth for" in capsys.readouterr().err
 
 
 def test_speakers_names_before_the_sentences_are_refused(tmp_path):
@@ -761,3 +761,34 @@ def test_a_programs_line_among_the_translations_is_named(tmp_path, capsys, line,
 def test_signs_that_the_references_have_raise_no_doubt(tmp_path, capsys):
     call(evaluate, *flags_for(tmp_path, ["um 9:45 regen", *MANY], ["um 10:30 regen", *MANY]))
     assert "signs that no reference has" not in capsys.readouterr().err
+
+
+def test_a_title_between_two_parts_is_named(tmp_path, capsys):
+    titles = ("Predictions for the second signer", "References for the second signer")
+    call(evaluate, *flags_for(tmp_path, *([*MANY[:9], title, *MANY[9:]] for title in titles)))
+    assert "no sentences, as 'References for" in capsys.readouterr().err
+
+
+def test_a_comment_at_the_end_is_refused(tmp_path):
+    sides = [[*MANY, f"# end of {side}"] for side in ("hyp", "ref")]
+    assert "has a comment, '# end of ref'" in refusal(evaluate, *flags_for(tmp_path, *sides))
+
+
+@pytest.mark.parametrize("header", ["name,gt,pred", "clip_id,Ground Truth,translation"])
+def test_a_second_header_with_other_names_is_refused(tmp_path, header):
+    rows = [f"clip{n},{text},{text} warm" for n, text in enumerate(MANY)]
+    table = written(
+        tmp_path / "a.csv", ["video,reference,hypothesis", *rows[:9], header, *rows[9:]]
+    )
+    flags = ["--hyp", table, "--hyp-column=hypothesis", "--ref", table, "--ref-column=reference"]
+    assert "row 11 is a second header" in refusal(evaluate, *flags)
+
+
+def test_two_parts_of_one_video_in_two_orders_are_refused(tmp_path, capsys):
+    rows = [f"talk{n // 4},{n % 4},{text}" for n, text in enumerate(MANY)]
+    ref = written(tmp_path / "ref.csv", ["video,segment,text", *rows])
+    hyp = written(tmp_path / "hyp.csv", ["video,segment,text", *rows])
+    flags = ["--json", "--hyp", hyp, "--hyp-column=text", "--ref", ref]
+    assert scored(capsys, *flags)["bleu4"] == pytest.approx(100)
+    written(hyp, ["video,segment,text", rows[1], rows[0], *rows[2:]])
+    assert "in two orders ('talk0 1')" in refusal(evaluate, *flags)

@@ -432,7 +432,7 @@ def test_numbered_translations_in_another_order_are_refused(tmp_path, capsys, ro
         ([f"| {text} |" for text in TEXTS], "a further column"),
         ([f"pred {text}" for text in TEXTS], "a label"),
         (["Model output", *TEXTS[1:]], "header"),
-        (["# predictions", *TEXTS[1:]], "header"),
+        (["# predictions", *TEXTS[1:]], "comment"),
     ],
 )
 def test_what_a_program_has_left_in_a_file_is_refused(tmp_path, lines, cause):

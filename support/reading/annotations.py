@@ -33,6 +33,7 @@ KNOWN_COLUMNS = [OWN_COLUMNS, PHOENIX_COLUMNS, HOW2SIGN_COLUMNS]
 
 TIME = re.compile(
     r"""
+    (?!.*:([6-9][0-9]|[0-9]{3}))  # after a colon, nothing is over 59
     ([0-9]+:){0,2}                # hours and minutes
     ([0-9]+\.?[0-9]*|\.[0-9]+)    # seconds
     ([eE][-+]?[0-9]{1,2})?        # a spreadsheet's exponent

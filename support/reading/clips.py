@@ -12,7 +12,16 @@ import av
 import numpy as np
 
 from support.errors import UserError, first_line
-from support.reading import arrays, frame_choice, frame_numbers, frame_order, images, packets, video
+from support.reading import (
+    arrays,
+    damage,
+    frame_choice,
+    frame_numbers,
+    frame_order,
+    images,
+    packets,
+    video,
+)
 from support.reading.file_cache import FileCache
 from support.reading.video import PAUSE, WHOLE, Span
 
@@ -162,7 +171,7 @@ def find_frames(entry: Entry, cache: FileCache, stamped: bool) -> Clip:
     clip = Clip(**vars(entry), times=times, is_steady=is_steady, held_until=held_until)
     if entry.span and path.is_dir():
         first, last = clip.extent
-        doubt = frame_numbers.doubt_about_start(paths)
+        doubt = cache.once(("doubt", path), lambda: frame_numbers.doubt_about_times(path, paths))
         clip = replace(clip, files=paths[first : last + 1], doubt=doubt)
     elif path.is_dir():
         clip = replace(clip, doubt=frame_numbers.doubt_about(path, paths))
@@ -191,6 +200,9 @@ def video_times(entry: Entry, cache: FileCache) -> tuple[np.ndarray, float]:
 
     def read() -> bytes:
         times, end = packets.timestamps(entry.path, entry.span)
+        # A part may stop early or pause because frames are lost. Only the whole file shows that.
+        if entry.span and (end < entry.span.end or damage.has_pause(times.tolist())):
+            cache.once(("whole", entry.path), lambda: len(packets.list_packets(entry.path, None)))
         return np.append(times, end).tobytes()  # the cache holds bytes
 
     key = ("times and end", entry.span)

@@ -87,9 +87,10 @@ def check_evenly_numbered(paths: list[str]) -> None:
         raise UserError(f"{cause}; {advice}.")
 
 
-def doubt_about_start(paths: list[str]) -> str | None:
-    """The first frames may be missing. But a camera's count, too, starts anywhere."""
+def doubt_about_times(folder: Path, paths: list[str]) -> str | None:
+    """The first frames may be missing, too. But a camera's count also starts anywhere."""
+    doubts = [doubt_about(folder, paths)]
     counter = count_in([os.path.basename(path) for path in paths[:2]])
-    if counter is None or counter[0] <= counter[1] - counter[0]:
-        return None
-    return f"Times count from {paths[0]}, though its number suggests earlier frames"
+    if counter is not None and counter[0] > 1:
+        doubts.append(f"Times count from {paths[0]}, though its number suggests earlier frames")
+    return ". ".join(doubt for doubt in doubts if doubt) or None

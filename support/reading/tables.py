@@ -27,6 +27,10 @@ NO_VALUE = re.compile(
     r"#N/A|#NV|#[¿¡A-ZÀ-ÞА-Я0-9/_]+[!?]"  # the last is any error, such as #REF!, #DIV/0! or #NOM?
     r"|N/A|n/a|NA|<NA>|nan|NaN|NULL|null|None|undefined|\[object Object\]|\\N"
 )
+COLUMN_WORD = re.compile(  # what headers are made of, and no clip's row
+    r"(\w+_)?(id|name|video|clip|file|path|text|sentence|label|translation|output|source|split"
+    r"|pred\w*|hyp\w*|ref\w*|gt|gold|target|(ground.?)?truth)s?"
+)
 
 
 class WrittenRow(NamedTuple):
@@ -65,8 +69,7 @@ def read_table(path: Path, wanted: Wanted) -> list[TableRow]:
         is_empty_sentence = positions == {"text": 0} and cells == [""]  # which is written ""
         if repeats_header or not (any(cells) or is_empty_sentence):
             continue
-        has_role_names = all(header.names[i] in as_names for i in positions.values())
-        if has_role_names and len(set(as_names) & set(header.names[:width]) - {""}) > 1:
+        if is_another_header(as_names, header):
             raise UserError(f"{where} is a second header, with other columns; make them alike.")
         if any(cells[width:]):
             advice = f"put quotes around text with {header.separator!r}"
@@ -104,6 +107,15 @@ def check_no_sentence_is_cut(rows: list[WrittenRow], header: TableHeader, headin
         runs_on = cells[text] and spaced.join(cells[text : text + 2]) in line
         if runs_on and not spaces_its_cells:
             raise UserError(f"{cause}, as a space follows it; {advice}.")
+
+
+def is_another_header(names: list[str], header: TableHeader) -> bool:
+    """As when `cat` has joined two tables. It has the first one's names, or only usual ones."""
+    filled = set(names) - {""}
+    has_role_names = all(header.names[i] in names for i in header.positions.values())
+    if has_role_names and len(filled.intersection(header.names[: header.width])) > 1:
+        return True
+    return len(filled) > 1 and all(COLUMN_WORD.fullmatch(name) for name in filled)
 
 
 def check_no_times_are_unread(path: Path, lines: list[str], header: TableHeader) -> None:

@@ -15,7 +15,10 @@ MAX_RANKS = 64
 FEWER = 5  # times. Labels differ so much less than the words beside them.
 LONG_SENTENCE = 200  # words
 NUMBER = re.compile(r"[0-9]{1,9}")
-TITLE = re.compile(r"(?i)\b(ground.?truths?|references?|gold|(test|dev|validation) (set|split))\b")
+TITLE = re.compile(
+    r"(?i)\b(ground.?truths?|gt|ref(erence)?s?|gold|(test|dev|validation) (set|split))\b"
+)
+MAX_IN_TITLE = 10  # words
 
 
 def mention_odd_references(references: Sentences) -> None:
@@ -24,8 +27,6 @@ def mention_odd_references(references: Sentences) -> None:
     mention_extras(texts, source)
     mention_shared_words(texts, source)
     mention_counted_lines(texts, source)
-    if TITLE.search(texts[0]) and not texts[0].endswith(SENTENCE_ENDS):
-        say(f"The first line of {source}, {texts[0][:60]!r}, may be a title; if so, remove it.")
     most_words = max(len(text.split()) for text in texts)
     if most_words > LONG_SENTENCE:
         say(f"A sentence of {source} has {most_words} words; give each clip a line of its own.")
@@ -51,10 +52,13 @@ def mention_odd_references(references: Sentences) -> None:
 
 
 def is_unlike_a_sentence(text: str) -> bool:
-    """Such as a spreadsheet's 0 for an empty cell, or a header or ==> a.txt <== in joined files."""
-    has_letters = any(character.isalpha() for character in text)
-    is_header = re.fullmatch(LABEL, text) is not None
-    return is_header or not has_letters or text.startswith(("==", "##", "---", "Err:"))
+    """Such as a spreadsheet's 0 for an empty cell, or a title or ==> a.txt <== in joined files."""
+    if re.fullmatch(LABEL, text) or text.startswith(("==", "#", "---", "Err:")):
+        return True
+    may_be_title = len(text.split()) <= MAX_IN_TITLE and not text.endswith(SENTENCE_ENDS)
+    if may_be_title and TITLE.search(text):
+        return True
+    return not any(character.isalpha() for character in text)
 
 
 def mention_counted_lines(texts: list[str], source: str) -> None:

@@ -76,8 +76,14 @@ def check_columns_agree(hypotheses: Sentences, references: Sentences) -> None:
     names_repeat = len(set(names)) < len(names)  # as for the parts of one video
     columns = [references.texts, names, hypotheses.names or []]
     for side in (hypotheses, references):
-        if side.may_have_names:
-            columns += [cells for cells in side.other_columns if cells != hypotheses.texts]
+        if not side.may_have_names:
+            continue
+        for cells in side.other_columns:
+            if cells == hypotheses.texts:
+                continue
+            columns.append(cells)
+            if names_repeat:  # a column may count each video's parts anew
+                columns.append([f"{name} {cell}" for name, cell in zip(names, cells, strict=False)])
 
     first_with: dict[tuple[str, ...], list[str]] = {}
     for cells in columns:

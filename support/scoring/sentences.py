@@ -166,13 +166,14 @@ def read_sentences(flag: str, args: EvaluationOptions) -> Sentences:
 
     if flag == "ref":
         check_is_named_for(args.split_name, path)
+    for line in lines:
+        if line.startswith("# "):
+            raise UserError(f"{path} has a comment, {line.strip()[:60]!r}; remove it.")
     first_line = lines[0][:99] if lines else ""
     names_a_column = path.suffix.lower() in TABLE_SUFFIXES and COLUMN_NAME.search(first_line)
     if names_a_column or LIKE_A_HEADER.fullmatch(first_line):
         cause = f"{path} starts with a header, {first_line.strip()!r}"
         raise UserError(f"{cause}; name the column of its sentences with --{flag}-column.")
-    if first_line.startswith("# "):
-        raise UserError(f"{path} starts with a comment, {first_line.strip()!r}; remove it.")
     return read_lines(path, lines)
 
 
