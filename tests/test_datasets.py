@@ -398,6 +398,8 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
     [
         *("00:01-00:02", "1.04-1.92", '"[3.4, 5.0]"', "00:00:03.4", "1-2", "1s to 2s", "0m3s"),
         *("0 days 00:00:01.500000", "2_3", "2 3", '"2.5, 3"', '"[{""start"": 2, ""end"": 3}]"'),
+        *('"(np.float64(3.0), np.float64(5.0))"', "[3. 5.]", "3 to 5 seconds", "3.0:5.0", "3s-5s"),
+        *("from 0:03 to 0:05", '"tensor([3., 5.], dtype=torch.float64)"', '"[[3,5]]"'),
     ],
 )
 def test_a_column_of_ranges_is_never_passed_over(tmp_path, cell):
@@ -422,6 +424,13 @@ def test_a_column_of_times_is_never_passed_over(tmp_path, capsys, column):
 def test_a_start_and_a_length_are_never_passed_over(tmp_path, start, length):
     put(tmp_path / "test.csv", f"video,{start},{length},text\na.mp4,3,2,rain\n")
     assert f"has a column {start}" in refusal(check, "--data", tmp_path)
+
+
+@pytest.mark.parametrize("cell", ["01.05.2020", "1 May 2020", "720x1280", "signer_1/take_2", "5-3"])
+def test_two_other_numbers_are_no_range(tmp_path, capsys, cell):
+    clip(tmp_path / "a.mp4", 5)
+    put(tmp_path / "test.csv", f"video,note,text\na.mp4,{cell},rain\n")
+    assert listing(capsys, "--data", tmp_path) == [["test", "a.mp4", "5", "rain"]]
 
 
 def test_a_length_is_not_taken_for_an_end(tmp_path):

@@ -792,3 +792,36 @@ def test_two_parts_of_one_video_in_two_orders_are_refused(tmp_path, capsys):
     assert scored(capsys, *flags)["bleu4"] == pytest.approx(100)
     written(hyp, ["video,segment,text", rows[1], rows[0], *rows[2:]])
     assert "in two orders ('talk0 1')" in refusal(evaluate, *flags)
+
+
+def test_a_half_filled_column_of_translations_is_not_passed_over(tmp_path):
+    rows = [f"a{n},{text} warm,{text if n < 9 else ''}" for n, text in enumerate(MANY)]
+    flags = flags_for(tmp_path, MANY, MANY)
+    flags[2] = written(tmp_path / "hyp.csv", ["video,text,pred", *rows])
+    assert "has sentences in both text and pred" in refusal(evaluate, *flags)
+
+
+def test_lines_that_are_glued_on_both_sides_are_named(tmp_path, capsys):
+    sides = [[f"Ja {text}{end}." for text in MANY] for end in (" warm", "")]
+    call(evaluate, *flags_for(tmp_path, *sides))
+    assert "without a break" not in capsys.readouterr().err
+    call(evaluate, *flags_for(tmp_path, *([x[0] + x[1], *x[2:]] for x in sides)))
+    assert "without a break" in capsys.readouterr().err
+
+
+def test_a_single_line_is_named(tmp_path, capsys):
+    call(evaluate, *flags_for(tmp_path, [" ".join(MANY[:9])], [" ".join(MANY[:10])]))
+    assert "has only one sentence" in capsys.readouterr().err
+
+
+def test_the_clip_that_one_file_lacks_is_named(tmp_path):
+    lines = [f"a{n}\t{text}" for n, text in enumerate(MANY)]
+    assert "only one of them lists a39" in refusal(
+        evaluate, *flags_for(tmp_path, lines[:-1], lines)
+    )
+
+
+def test_chinese_with_spaces_on_one_side_is_not_called_cut_off(tmp_path, capsys):
+    texts = ["".join(random.Random(n).choices("今天明下雨风很大", k=4 + n % 9)) for n in range(30)]
+    call(evaluate, *flags_for(tmp_path, [" ".join(text) for text in texts], texts))
+    assert "cut off" not in capsys.readouterr().err

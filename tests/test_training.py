@@ -10,6 +10,7 @@ import torch
 from helpers import call, differing, finetune_flags, pretrain_flags, refusal, resnet_flags, saved
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoTokenizer
 
 import describe
 import evaluate
@@ -314,6 +315,15 @@ def test_a_tokenizer_that_does_not_know_the_text_stops_training(inputs, out):
     )
     message = refusal(pretrain, *pretrain_flags(inputs, out), "--data", data)
     assert re.search(r"\('in ฝน rain' becomes 'in rain'\), which caps BLEU-4 at \d", message)
+
+
+def test_a_token_that_only_the_tokenizer_has_stops_training(inputs, out):
+    lm = shutil.copytree(inputs / "lm", out / "lm")
+    tokenizer = AutoTokenizer.from_pretrained(lm)
+    tokenizer.add_tokens(["snow"])
+    tokenizer.save_pretrained(lm)
+    message = refusal(pretrain, *pretrain_flags(inputs, out), "--lm", lm)
+    assert "has 'snow', and its model has not" in message
 
 
 def test_a_batch_that_the_ranks_cannot_divide(inputs, out, monkeypatch):

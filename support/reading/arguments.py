@@ -47,7 +47,7 @@ def entries_of_all(names: list[str], args: TranslationOptions) -> list[Entry]:
     has_typed_fps = args.fps is not None and "fps" not in args.inherited
     if has_typed_fps and any(entry.is_video for entry in entries):
         say(FPS_IS_UNUSED)
-    cut = [entry for entry in entries if entry.span and entry.path.is_dir()]
+    cut = [entry for entry in entries if entry.name and entry.span and entry.path.is_dir()]
     if cut and args.fps and cut[0].fps == args.fps and not has_typed_fps:
         cause = f"{cut[0].path} is cut at {cut[0].fps:g} frames a second"
         say(f"{cause}; if it has another rate, give --fps.")

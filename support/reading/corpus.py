@@ -134,7 +134,7 @@ class Corpus:
             paths = self.finder.search(root, row.video, row.split)
             if len(paths) > 1:
                 cause = f"{row.video} could be {paths[0]} or {paths[1]}"
-                raise UserError(f"{row.where}: {cause}; give its folder in the table.")
+                raise UserError(f"{row.where}: {cause}; give its whole path in the table.")
             if paths:
                 row = replace(row, name=row.clip_name, video=str(paths[0].relative_to(root)))
             moved.append(row)

@@ -22,10 +22,10 @@ NUMBER = re.compile(r"[0-9:]{0,20}[.,]?[0-9]{1,20}")
 # Such as 0:12.5, or pandas' 0 days 00:00:12.
 CLOCK = re.compile(r"(0 days )?[0-9]+(:[0-9]{2}){1,3}([.,][0-9]+)?")
 WITH_UNIT = re.compile(r"([0-9]{1,2}h)?([0-9]{1,3}m)?[0-9.,]{1,20} ?(s|secs?)")  # 1m12.5s
-TIME = rf"({NUMBER.pattern}) *s?"
-RANGE = re.compile(rf"{TIME}(?:[-–>~_/;| ]+|, +| *to *){TIME}")  # 00:10-00:12, or 2s to 4s
 EXACT_RANGE = re.compile(r"[0-9]+[:.,][0-9:.,]+ *(-+>?|–) *[0-9][0-9:.,]*")  # 2.5-4
-PAIR = re.compile(rf"[\[(] *{TIME}, *{TIME}[\])]")  # [2.5, 4]
+WORD = re.compile(r"(?<![0-9])[^\W\d][\w./-]*|x[0-9]+")  # np.float64, take_2, or part of 480x640
+TIME = re.compile(r"[0-9]{1,20}(?::[0-9]{2}){0,3}(?:\.[0-9]*)?")
+DATE = re.compile(r".*[./ ](19|20)[0-9]{2}")  # 1.5.2020, or 1 May 2020
 NAMED_TIME = re.compile(r"""(?i)(start|begin)\w*["']? *[:=] *["']?[0-9]""")  # {"start": 2.5}
 
 
@@ -64,9 +64,13 @@ def holds_times(column: Column) -> bool:
     if any(EXACT_RANGE.fullmatch(cell) or NAMED_TIME.search(cell) for cell in filled):
         return True
 
-    # A cell such as 1-2 may be an id. It counts only if most cells are such, and each rises.
-    matches = [RANGE.fullmatch(cell) or PAIR.fullmatch(cell) for cell in filled]
-    ranges = [(match[1], match[2]) for match in matches if match]
+    # A range may be written in any way, and has two numbers. So has an id such as 1-2. They count
+    # only if most cells are such, and each rises.
+    ranges = []
+    for cell in filled:
+        numbers = TIME.findall(WORD.sub(" ", cell))
+        if len(numbers) == 2 and not DATE.fullmatch(cell):
+            ranges.append((numbers[0], numbers[1]))
     return len(ranges) > len(filled) / 2 and are_starts_and_ends(ranges)
 
 

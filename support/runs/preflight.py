@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from model import MMSLT, Config
 from support.console import say
+from support.errors import UserError
 from support.language import Tokenizer
 from support.reading.clips import Clip
 from support.reading.limits import MAX_FRAMES, check_length, check_sentences
@@ -36,4 +37,14 @@ def check_clips(
 
     positions = model.lm.config.max_position_embeddings
     tokens = check_sentences(data.train + data.dev, tokenizer, positions)
+    check_tokens_are_known(data.train + data.dev, tokenizer, model)
     return Longest(frames=min(max(lengths), MAX_FRAMES), tokens=tokens)
+
+
+def check_tokens_are_known(clips: list[Clip], tokenizer: Tokenizer, model: MMSLT) -> None:
+    """A token that was added to the tokenizer alone has no row among the model's embeddings."""
+    last = int(tokenizer.tokens_in(clips).max())
+    if last >= model.lm.config.vocab_size:
+        token = tokenizer.inner.convert_ids_to_tokens(last)
+        cause = f"the tokenizer of {model.config.lm} has {token!r}, and its model has not"
+        raise UserError(f"{cause}; call resize_token_embeddings, and save the model again.")

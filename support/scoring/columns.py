@@ -145,7 +145,8 @@ def check_no_rival_column(
     """In a table of results, the column `text` may be either side."""
     for i, cells in unread.items():
         name = header.names[i]
-        has_sentences = sum(is_like_a_sentence(cell) for cell in cells) > len(cells) / 2
+        filled = [cell for cell in cells if cell]  # a script may have stopped half way
+        has_sentences = sum(is_like_a_sentence(cell) for cell in filled) > len(filled) / 2
         is_harmless = flag == "ref" and NAME_OF_GLOSSES.search(name)
         if has_sentences and not is_harmless:
             cause = f"{path} has sentences in both {header.columns['text']} and {name}"

@@ -21,6 +21,7 @@ SAMPLE = 200  # the last sentences, for the slower checks. A line lost anywhere 
 SHUFFLES = 200  # so lines in a random order go unnoticed once in 201 times
 SENTENCE_ENDS = (".", "!", "?")  # which a title or a header lacks
 PROGRAMS_SIGN = re.compile(r"[][{}<>|\\/_=#%*@:0]")  # the 0 stands for any digit
+GLUED = re.compile(r"[a-zß-ÿ]{2,20}[.!?][A-ZÀ-Þ]\w*")  # rain.Tomorrow
 MAX_RARE = 2  # lines, that a rare word is in
 MAX_PAIRS = 50_000  # of lines to compare, beyond those that are within two of each other
 # For the share of words that two sentences have in common:
@@ -57,6 +58,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_sorted(hypotheses, references, source)
     mention_echo(hypotheses, references, source)
     mention_programs_line(hypotheses, references, source)
+    mention_glued_lines(hypotheses, references, source)
     mention_filler(hypotheses, references, source)
     mention_filler(references, hypotheses, "the references")
 
@@ -104,10 +106,10 @@ def mention_one_width(texts: list[str], source: str) -> None:
 
 def mention_word_limit(texts: list[str], partners: list[str], source: str) -> None:
     """The longest sentences are the most common, and the other side goes on after them."""
-    lengths = [len(text.split()) for text in texts]
+    lengths = [len(split_words(text)) for text in texts]
     limit = max(lengths)
     at_limit = [other for length, other in zip(lengths, partners, strict=True) if length == limit]
-    go_on = sum(len(other.split()) > limit for other in at_limit)
+    go_on = sum(len(split_words(other)) > limit for other in at_limit)
     if statistics.mode(lengths) == limit and go_on >= max(MIN_CUT, len(at_limit) / 2):
         cause = f"{len(at_limit)} sentences of {source} have {limit} words, and none has more"
         say(f"{cause}; check that they were not cut off.")
@@ -133,6 +135,16 @@ def mention_programs_line(hypotheses: list[str], references: list[str], source: 
 def signs_in(text: str) -> set[str]:
     plain = re.sub(r"\d", "0", normalise(text).replace("<unk>", ""))
     return set(PROGRAMS_SIGN.findall(plain))
+
+
+def mention_glued_lines(hypotheses: list[str], references: list[str], source: str) -> None:
+    """`cat` joins two lines if a file lacks its last line break. Both files then have one fewer."""
+    for text, other in zip(hypotheses, references, strict=True):
+        seam = GLUED.search(other)
+        if seam and GLUED.search(text):
+            cause = f"A line of {source} and its reference may each be two lines without a break"
+            say(f"{cause}, at {seam[0]!r}.")
+            return
 
 
 def mention_filler(texts: list[str], partners: list[str], source: str) -> None:
@@ -180,9 +192,13 @@ def mention_misplaced(ours: list[set[str]], theirs: list[set[str]], source: str)
         say(f"{cause}; check the order of its lines.")
 
 
-def words_of(text: str) -> set[str]:
+def split_words(text: str) -> list[str]:
     """Each character of a script without spaces counts as one."""
-    return set(UNSPACED.sub(r" \g<0> ", normalise(text).lower()).split())
+    return UNSPACED.sub(r" \g<0> ", normalise(text).lower()).split()
+
+
+def words_of(text: str) -> set[str]:
+    return set(split_words(text))
 
 
 def overlap(one: set[str], other: set[str]) -> float:

@@ -27,6 +27,8 @@ def mention_odd_references(references: Sentences) -> None:
     mention_extras(texts, source)
     mention_shared_words(texts, source)
     mention_counted_lines(texts, source)
+    if len(texts) == 1:
+        say(f"{source} has only one sentence; if it holds several, give each a line of its own.")
     most_words = max(len(text.split()) for text in texts)
     if most_words > LONG_SENTENCE:
         say(f"A sentence of {source} has {most_words} words; give each clip a line of its own.")

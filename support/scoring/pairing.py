@@ -42,7 +42,11 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
         ours = f"{hypotheses.source} has {len(hypotheses.texts) - empty} sentences"
         if empty:
             ours += f" and {empty} empty lines"
-        raise UserError(f"{ours}, and {references.source} has {len(references.texts)}.")
+        theirs = f"{references.source} has {len(references.texts)}"
+        in_one_only = set(hypotheses.names or []) ^ set(references.names or [])
+        if len(in_one_only) == abs(len(texts) - len(references.texts)):
+            theirs += f"; only one of them lists {min(in_one_only)}"
+        raise UserError(f"{ours}, and {theirs}.")
 
     if not hypotheses.names or not references.names:
         check_order_is_safe(hypotheses, references)
