@@ -400,6 +400,7 @@ def test_the_advice_on_a_table_works(tmp_path, table, advice, mended, flags):
         *("0 days 00:00:01.500000", "2_3", "2 3", '"2.5, 3"', '"[{""start"": 2, ""end"": 3}]"'),
         *('"(np.float64(3.0), np.float64(5.0))"', "[3. 5.]", "3 to 5 seconds", "3.0:5.0", "3s-5s"),
         *("from 0:03 to 0:05", '"tensor([3., 5.], dtype=torch.float64)"', '"[[3,5]]"'),
+        '"2,5s to 4,5s"',
     ],
 )
 def test_a_column_of_ranges_is_never_passed_over(tmp_path, cell):

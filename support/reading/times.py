@@ -68,7 +68,10 @@ def holds_times(column: Column) -> bool:
     # only if most cells are such, and each rises.
     ranges = []
     for cell in filled:
-        numbers = TIME.findall(WORD.sub(" ", cell))
+        without_words = WORD.sub(" ", cell)
+        numbers = TIME.findall(without_words)
+        if len(numbers) > 2:  # they may have decimal commas
+            numbers = TIME.findall(without_words.replace(",", "."))
         if len(numbers) == 2 and not DATE.fullmatch(cell):
             ranges.append((numbers[0], numbers[1]))
     return len(ranges) > len(filled) / 2 and are_starts_and_ends(ranges)

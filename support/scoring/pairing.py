@@ -43,9 +43,10 @@ def paired(hypotheses: Sentences, references: Sentences) -> list[str]:
         if empty:
             ours += f" and {empty} empty lines"
         theirs = f"{references.source} has {len(references.texts)}"
-        in_one_only = set(hypotheses.names or []) ^ set(references.names or [])
-        if len(in_one_only) == abs(len(texts) - len(references.texts)):
-            theirs += f"; only one of them lists {min(in_one_only)}"
+        if hypotheses.names and references.names:
+            in_one_only = set(hypotheses.names) ^ set(references.names)
+            if len(in_one_only) == abs(len(texts) - len(references.texts)):
+                theirs += f"; only one of them lists {min(in_one_only)}"
         raise UserError(f"{ours}, and {theirs}.")
 
     if not hypotheses.names or not references.names:
