@@ -689,7 +689,8 @@ def test_a_leap_in_the_frames_numbers_is_named_once(tmp_path, capsys, kept, last
         ([0.1] * 9 + [0] * 3, True),
         (range(12, 0, -1), False),
         (range(12), False),
-        ([60, 0] * 6, False),
+        ([2, 0] * 6, False),
+        ([60] * 9 + [0, 60, 0], True),
         ([0] * 12, False),
     ],
 )
@@ -702,7 +703,7 @@ def test_frames_that_are_left_from_a_longer_clip_are_named(
         os.utime(tmp_path / f"{t}.png", (written, written))
     Notices(Config()).tell(*open_clips([tmp_path], span, fps=25), None)
     said = capsys.readouterr().err
-    assert ("/9.png on, the frames are older" in said) == bool(said) == is_stale
+    assert ("/9.png on, there are frames older" in said) == bool(said) == is_stale
 
 
 @pytest.mark.parametrize(
@@ -723,7 +724,7 @@ def test_a_leap_does_not_hide_frames_of_another_clip(tmp_path):
     for t in [8, 9]:
         os.utime(tmp_path / f"{t}.png", (0, 0))
     [clip] = open_clips([tmp_path])
-    assert "leap after 4.png" in clip.doubt and "8.png on, the frames are older" in clip.doubt
+    assert "leap after 4.png" in clip.doubt and "8.png on, there are frames older" in clip.doubt
 
 
 @pytest.mark.parametrize(

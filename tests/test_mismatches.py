@@ -825,3 +825,29 @@ def test_chinese_with_spaces_on_one_side_is_not_called_cut_off(tmp_path, capsys)
     texts = ["".join(random.Random(n).choices("今天明下雨风很大", k=4 + n % 9)) for n in range(30)]
     call(evaluate, *flags_for(tmp_path, [" ".join(text) for text in texts], texts))
     assert "cut off" not in capsys.readouterr().err
+
+
+def test_one_translation_for_a_whole_batch_is_named(tmp_path, capsys):
+    stuck = [MANY[n - n % 4] for n in range(len(MANY))]
+    call(evaluate, *flags_for(tmp_path, stuck, MANY))
+    assert "30 lines of" in capsys.readouterr().err
+    call(evaluate, *flags_for(tmp_path, stuck, stuck))  # as when four signers sign each sentence
+    assert "repeat the line before" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["Note", "dev/1", "test/99"])
+def test_a_name_that_is_unlike_the_others_is_named(tmp_path, capsys, name):
+    names = [name, *(f"test/{n}" for n in range(1, len(MANY)))]
+    lines = [f"{one}\t{text}" for one, text in zip(names, MANY, strict=True)]
+    call(evaluate, *flags_for(tmp_path, lines, lines))
+    said = capsys.readouterr().err
+    assert ("if that row is no clip" in said) == (name == "Note")
+    assert ("dev and test folders" in said) == (name == "dev/1")
+
+
+def test_sentences_from_a_template_are_not_called_cut_off(tmp_path, capsys):
+    texts = [
+        f"tag {n} bringt regen am {day}" for n in range(10, 30) for day in ("montag", "freitag")
+    ]
+    call(evaluate, *flags_for(tmp_path, texts, texts))
+    assert "cut off" not in capsys.readouterr().err

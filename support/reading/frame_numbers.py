@@ -11,6 +11,7 @@ from support.reading.video import PAUSE
 
 MIN_AGE = 0.02  # seconds between two extractions into one folder
 MIN_FIRST_AGE = 2  # seconds. A camera may take less than this between its first two frames.
+MIN_MIXED_AGE = 10  # seconds. A copy that writes frames in any order does not pause so long.
 MIN_TO_COMPARE = 4  # frames
 
 
@@ -45,7 +46,7 @@ def doubt_about(folder: Path, paths: list[str]) -> str | None:
 
     stale = first_stale(in_order)
     if stale:
-        cause = f"From {stale} on, the frames are older than those before them"
+        cause = f"From {stale} on, there are frames older than those before them"
         doubts.append(f"{cause}, so they may be left from another clip")
     return ". ".join(doubts) or None
 
@@ -67,7 +68,10 @@ def first_stale(paths: list[str]) -> str | None:
     first = steps.argmin() + 1
     age = written[:first].min() - written[first:].max()
     jitter = -np.delete(steps, first - 1).min(initial=0)  # a copy may write them in any order
-    return paths[first] if age > max(MIN_AGE, 10 * jitter) else None
+    ends_with_old_ones = age > max(MIN_AGE, 10 * jitter)
+    # If every fifth frame was extracted over them, the old ones stand between the new.
+    has_two_ages = np.diff(np.sort(written)).max() > MIN_MIXED_AGE
+    return paths[first] if ends_with_old_ones or has_two_ages else None
 
 
 def check_evenly_numbered(paths: list[str]) -> None:

@@ -1,5 +1,6 @@
 """Signs that two files of sentences do not belong together, though each is fine on its own."""
 
+import math
 import random
 import re
 import statistics
@@ -59,6 +60,7 @@ def mention_doubts(hypotheses: list[str], references: list[str], source: str) ->
     mention_echo(hypotheses, references, source)
     mention_programs_line(hypotheses, references, source)
     mention_glued_lines(hypotheses, references, source)
+    mention_stuck_lines(hypotheses, references, source)
     mention_filler(hypotheses, references, source)
     mention_filler(references, hypotheses, "the references")
 
@@ -99,7 +101,10 @@ def mention_one_width(texts: list[str], source: str) -> None:
     # One that is cut after a space is shorter by that, so two lengths are counted together.
     longest = lengths[width] + lengths[width - 1]
     shorter = [lengths[n] + lengths[n - 1] for n in range(width - 1)]
-    if longest >= MIN_CUT and longest > 2 * max(shorter, default=0):
+    # Sentences from a template are alike in length too. But cut ones end in all sorts of pieces.
+    endings = {text.rpartition(" ")[2] for text in texts if len(text) >= width - 1}
+    end_anywhere = len(endings) > math.sqrt(longest)
+    if end_anywhere and longest >= MIN_CUT and longest > 2 * max(shorter, default=0):
         cause = f"{longest} sentences of {source} have about {width} characters, and none has more"
         say(f"{cause}; check that they were not cut off.")
 
@@ -145,6 +150,18 @@ def mention_glued_lines(hypotheses: list[str], references: list[str], source: st
             cause = f"A line of {source} and its reference may each be two lines without a break"
             say(f"{cause}, at {seam[0]!r}.")
             return
+
+
+def mention_stuck_lines(hypotheses: list[str], references: list[str], source: str) -> None:
+    """A script may write one translation for a whole batch, or the last again after an error."""
+    stuck = 0
+    for i in range(1, len(hypotheses)):
+        is_repeated = hypotheses[i] and hypotheses[i] == hypotheses[i - 1]
+        if is_repeated and references[i] != references[i - 1]:
+            stuck += 1
+    if stuck >= max(MIN_FILLED, len(hypotheses) / 20):
+        cause = f"{stuck} lines of {source} repeat the line before, and their references do not"
+        say(f"{cause}; check that each clip got its own translation.")
 
 
 def mention_filler(texts: list[str], partners: list[str], source: str) -> None:

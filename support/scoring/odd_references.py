@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from support.console import say
 from support.scoring.mismatches import MIN_SENTENCES, SENTENCE_ENDS, words_of
 from support.scoring.not_words import LABEL, MIN_TO_SHARE, mention_extras
-from support.scoring.pairing import Sentences
+from support.scoring.pairing import Sentences, place_of
 
 MAX_RANKS = 64
 FEWER = 5  # times. Labels differ so much less than the words beside them.
@@ -27,6 +27,7 @@ def mention_odd_references(references: Sentences) -> None:
     mention_extras(texts, source)
     mention_shared_words(texts, source)
     mention_counted_lines(texts, source)
+    mention_odd_names(references)
     if len(texts) == 1:
         say(f"{source} has only one sentence; if it holds several, give each a line of its own.")
     most_words = max(len(text.split()) for text in texts)
@@ -61,6 +62,22 @@ def is_unlike_a_sentence(text: str) -> bool:
     if may_be_title and TITLE.search(text):
         return True
     return not any(character.isalpha() for character in text)
+
+
+def mention_odd_names(references: Sentences) -> None:
+    """The clips' names can show a row that is no clip, or two splits that were joined."""
+    names = references.names or []
+    source = references.names_come_from or references.source
+    unnumbered = [name for name in names if not NUMBER.search(name)]
+    if 0 < len(unnumbered) <= len(names) / 10:  # such as Total, or Note
+        cause = (
+            f"Nearly all the names in {source} have a number, and {unnumbered[0][:60]!r} has not"
+        )
+        say(f"{cause}; if that row is no clip, remove it.")
+
+    splits = sorted({place_of(name)[0] or "" for name in names} - {""})
+    if len(splits) > 1:
+        say(f"{source} names clips in {' and '.join(splits)} folders; they are scored as one set.")
 
 
 def mention_counted_lines(texts: list[str], source: str) -> None:
