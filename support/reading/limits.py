@@ -18,10 +18,10 @@ def check_length(clip: Clip, frames: int, model: MMSLT) -> None:
         raise UserError(f"{cause}; cut it into sentences.")
 
 
-def check_sentences(entries: Sequence[Entry], tokenizer: Tokenizer, limit: int) -> int:
-    """Refuse a sentence too long for the language model. Returns the longest one's tokens."""
+def check_sentences(entries: Sequence[Entry], tokenizer: Tokenizer, limit: int) -> list[list[int]]:
+    """Refuse a sentence too long for the language model. Returns each one's token ids."""
     sentences = tokenizer.inner([entry.text for entry in entries]).input_ids
     for entry, ids in zip(entries, sentences, strict=True):
         if len(ids) > limit:
             raise entry.error(f"the sentence has {len(ids)} tokens, and the limit is {limit}.")
-    return max(len(ids) for ids in sentences)
+    return sentences

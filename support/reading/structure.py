@@ -34,8 +34,11 @@ def boxes(file: BinaryIO, end: int) -> Iterator[tuple[bytes, int]]:
 def mp4_changes_speed(path: Path) -> bool:
     """An editor may save slow motion as a list of edits, each of which has its own speed."""
     with path.open("rb") as file:
-        speeds = set(edit_speeds(file, path.stat().st_size, [b"moov", b"trak", b"edts", b"elst"]))
-    return bool(speeds - {NORMAL_SPEED, 0, 1})  # some programs write those two for no change
+        for name, box_end in boxes(file, path.stat().st_size):
+            if name == b"moov":  # the index, which thousands of fragments may follow
+                speeds = set(edit_speeds(file, box_end, [b"trak", b"edts", b"elst"]))
+                return bool(speeds - {NORMAL_SPEED, 0, 1})  # some programs write those for normal
+    return False
 
 
 def edit_speeds(file: BinaryIO, end: int, way: list[bytes]) -> Iterator[int]:

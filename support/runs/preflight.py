@@ -36,14 +36,15 @@ def check_clips(
         say(f"Thinning {too_long} of {len(lengths)} training clips evenly to {MAX_FRAMES} frames.")
 
     positions = model.lm.config.max_position_embeddings
-    tokens = check_sentences(data.train + data.dev, tokenizer, positions)
-    check_tokens_are_known(data.train + data.dev, tokenizer, model)
+    sentences = check_sentences(data.train + data.dev, tokenizer, positions)
+    check_tokens_are_known(sentences, tokenizer, model)
+    tokens = max(len(ids) for ids in sentences)
     return Longest(frames=min(max(lengths), MAX_FRAMES), tokens=tokens)
 
 
-def check_tokens_are_known(clips: list[Clip], tokenizer: Tokenizer, model: MMSLT) -> None:
+def check_tokens_are_known(sentences: list[list[int]], tokenizer: Tokenizer, model: MMSLT) -> None:
     """A token that was added to the tokenizer alone has no row among the model's embeddings."""
-    last = int(tokenizer.tokens_in(clips).max())
+    last = max(max(ids) for ids in sentences)
     if last >= model.lm.config.vocab_size:
         token = tokenizer.inner.convert_ids_to_tokens(last)
         cause = f"the tokenizer of {model.config.lm} has {token!r}, and its model has not"

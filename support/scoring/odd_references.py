@@ -75,7 +75,8 @@ def mention_odd_names(references: Sentences) -> None:
         )
         say(f"{cause}; if that row is no clip, remove it.")
 
-    splits = sorted({place_of(name)[0] or "" for name in names} - {""})
+    places = [place_of(name) for name in names]
+    splits = sorted({split for split, _ in places if split})
     if len(splits) > 1:
         say(f"{source} names clips in {' and '.join(splits)} folders; they are scored as one set.")
 
