@@ -851,3 +851,9 @@ def test_sentences_from_a_template_are_not_called_cut_off(tmp_path, capsys):
     ]
     call(evaluate, *flags_for(tmp_path, texts, texts))
     assert "cut off" not in capsys.readouterr().err
+
+
+def test_a_title_in_the_first_line_may_be_long(tmp_path, capsys):
+    title = "Ground truth for all the clips of the second signer in the spring"
+    call(evaluate, *flags_for(tmp_path, ["regen", *MANY], [title, *MANY]))
+    assert "no sentences, as 'Ground truth for all" in capsys.readouterr().err

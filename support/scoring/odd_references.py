@@ -18,7 +18,7 @@ NUMBER = re.compile(r"[0-9]{1,9}")
 TITLE = re.compile(
     r"(?i)\b(ground.?truths?|gt|ref(erence)?s?|gold|(test|dev|validation) (set|split))\b"
 )
-MAX_IN_TITLE = 10  # words
+MAX_IN_TITLE = 10  # words, below the first line
 
 
 def mention_odd_references(references: Sentences) -> None:
@@ -34,7 +34,7 @@ def mention_odd_references(references: Sentences) -> None:
     if most_words > LONG_SENTENCE:
         say(f"A sentence of {source} has {most_words} words; give each clip a line of its own.")
 
-    odd_lines = [text for text in texts if is_unlike_a_sentence(text)]
+    odd_lines = [text for i, text in enumerate(texts) if is_unlike_a_sentence(text, i == 0)]
     if odd_lines:
         say(f"{len(odd_lines)} of the lines of {source} may be no sentences, as {odd_lines[0]!r}.")
 
@@ -54,12 +54,12 @@ def mention_odd_references(references: Sentences) -> None:
         say(f"No two sentences of {source} start alike; {advice}.")
 
 
-def is_unlike_a_sentence(text: str) -> bool:
+def is_unlike_a_sentence(text: str, is_first: bool) -> bool:
     """Such as a spreadsheet's 0 for an empty cell, or a title or ==> a.txt <== in joined files."""
     if re.fullmatch(LABEL, text) or text.startswith(("==", "#", "---", "Err:")):
         return True
-    may_be_title = len(text.split()) <= MAX_IN_TITLE and not text.endswith(SENTENCE_ENDS)
-    if may_be_title and TITLE.search(text):
+    may_be_title = is_first or len(text.split()) <= MAX_IN_TITLE
+    if may_be_title and TITLE.search(text) and not text.endswith(SENTENCE_ENDS):
         return True
     return not any(character.isalpha() for character in text)
 
